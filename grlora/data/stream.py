@@ -1,0 +1,209 @@
+"""Cut data sets into a sequence of tasks."""
+
+import hashlib
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from grlora.config import Config, keys_of
+from grlora.config.schema import Data
+from grlora.data.catalog import Catalog, Samples
+from grlora.data.images import Images, PixelStore
+from grlora.data.sources import catalogs
+from grlora.data.superclasses import SUPERCLASSES, TASK_ORDERS
+from grlora.data.views import Views
+from grlora.errors import InputError, unknown
+
+# Bytes of decoded images kept for the current task, and as many again for each evaluated split.
+DECODED_BUDGET = 2 * 2**30
+
+
+@dataclass(frozen=True)
+class TaskInfo:
+    """What a model knows of a task."""
+
+    index: int
+    first: int  # The place of its first class among all the stream's classes.
+    class_names: list[str]
+
+    @property
+    def stop(self) -> int:
+        return self.first + len(self.class_names)
+
+    def random(self, seed: int, purpose: str, *more: int) -> np.random.Generator:
+        """A generator that depends on nothing drawn before, so that resuming cannot change it."""
+        return np.random.default_rng([seed, self.index, zlib.crc32(purpose.encode()), *more])
+
+    def torch_seed(self, seed: int, purpose: str, *more: int) -> int:
+        return int(self.random(seed, purpose, *more).integers(2**63))
+
+    def permutation(self, config: Config) -> torch.Tensor:
+        """Of the pixels, when the stream is permuted."""
+        return torch.from_numpy(self.random(config.seed, "pixels").permutation(config.model.image_size**2))
+
+
+@dataclass(frozen=True)
+class Task(TaskInfo):
+    classes: list[int]  # The data set's own labels.
+    train: Images
+    test: Images
+    val: Images | None
+
+
+def data_keys(data: Data) -> set[str]:
+    """The data settings that this kind of stream reads."""
+    ordering = {"data.classes", "data.order", "data.class_pool", "data.tasks"}
+    by_stream = {
+        "split": {"data.task_classes", *(() if data.task_classes else (*ordering, "data.first_task"))},
+        "permuted": ordering,
+        "superclass": {"data.superclass_order", "data.tasks"},
+        "datasets": {"data.datasets"},
+    }
+    keys = keys_of("data") - set().union(ordering, {"data.first_task"}, *by_stream.values())
+    return (keys | by_stream[data.stream]) - ({"data.validation"} if data.val_per_class else set())
+
+
+def _labels_of(names: list[str], catalog: Catalog, key: str) -> list[int]:
+    label_of = {name: label for label, name in enumerate(catalog.class_names)}
+    for name in names:
+        if name not in label_of:
+            raise unknown(f"class in {key}:", name, label_of)
+        if names.count(name) > 1:
+            raise InputError(f"{key} names the class {name!r} twice.")
+    return [label_of[name] for name in names]
+
+
+def class_order(config: Config, catalog: Catalog) -> list[int]:
+    data, count = config.data, len(catalog.class_names)
+    if isinstance(data.order, list):
+        order = _labels_of(data.order, catalog, "data.order")
+    elif data.order == "seed":
+        order = np.random.RandomState(config.seed).permutation(count).tolist()
+    else:
+        order = list(range(count))
+    if data.class_pool != "all":
+        tuning = set(np.random.RandomState(0).permutation(count)[: count // 2].tolist())
+        order = [label for label in order if (label in tuning) == (data.class_pool == "tuning")]
+    if (data.classes or 1) > len(order):
+        pool = "" if data.class_pool == "all" else f" in the {data.class_pool} half"
+        raise InputError(f"data.classes={data.classes}, but there are only {len(order)} classes{pool}.")
+    return order[: data.classes]
+
+
+def _task_classes(config: Config, catalog: Catalog) -> list[list[int]]:
+    data = config.data
+    if data.stream == "datasets":
+        return [list(range(len(catalog.class_names)))]
+    if data.stream == "permuted":
+        return [class_order(config, catalog)] * data.tasks
+    if data.stream == "superclass":
+        if data.tasks > len(SUPERCLASSES):
+            raise InputError(f"data.tasks={data.tasks}, but CIFAR-100 has {len(SUPERCLASSES)} superclasses.")
+        by_label = sorted(name for names in SUPERCLASSES for name in names)
+        if len(catalog.class_names) != len(by_label):
+            raise InputError(
+                f"data.stream=superclass needs CIFAR-100, not {len(catalog.class_names)} classes."
+            )
+        order = TASK_ORDERS[data.superclass_order - 1][: data.tasks]
+        return [[by_label.index(name) for name in SUPERCLASSES[index]] for index in order]
+    if data.task_classes:
+        if not all(data.task_classes):
+            raise InputError("data.task_classes holds a task with no classes.")
+        labels = iter(
+            _labels_of([name for task in data.task_classes for name in task], catalog, "data.task_classes")
+        )
+        return [[next(labels) for _ in task] for task in data.task_classes]
+    order = class_order(config, catalog)
+    groups = [order[: data.first_task]] if data.first_task else []
+    rest, tasks = order[data.first_task or 0 :], data.tasks - len(groups)
+    if not 1 <= tasks <= len(rest):
+        first = f" with data.first_task={data.first_task}" if data.first_task else ""
+        raise InputError(
+            f"{len(order)} classes cannot fill data.tasks={data.tasks}{first}. Change data.tasks."
+        )
+    return groups + [group.tolist() for group in np.array_split(rest, tasks)]
+
+
+def _splits(data: Data, catalog: Catalog) -> dict[str, Samples]:
+    splits = {
+        "train": catalog.train.per_class(0, data.train_per_class),
+        "test": catalog.test.per_class(0, data.test_per_class),
+    }
+    if catalog.val is not None:
+        splits["val"] = catalog.val.per_class(0, data.val_per_class)
+    elif data.val_per_class:
+        if not data.train_per_class:
+            raise InputError(
+                "data.val_per_class takes the images after data.train_per_class. Set both, or neither."
+            )
+        splits["val"] = catalog.train.per_class(
+            data.train_per_class, data.train_per_class + data.val_per_class
+        )
+    elif data.validation:
+        splits["train"], splits["val"] = splits["train"].hold_out(data.validation)
+    return splits
+
+
+def _images(samples: Samples, classes: list[int], first: int, views: Views, budget: int) -> Images:
+    samples = samples[np.isin(samples.labels, classes)]
+    # Files are often sorted by class, and nets with batch statistics need mixed batches.
+    samples = samples[np.lexsort((samples.labels, samples.digests))]
+    place = np.zeros(max(classes) + 1, np.int64)
+    place[classes] = first + np.arange(len(classes))
+    return Images(
+        PixelStore(samples.fetch, views, budget), torch.from_numpy(place[samples.labels]).to(views.device)
+    )
+
+
+def build_stream(config: Config, device: torch.device) -> list[Task]:
+    """The tasks. No image is read until a batch is asked for."""
+    views, data = Views(config, device), config.data
+    plan = [(catalog, _splits(data, catalog), _task_classes(config, catalog)) for catalog in catalogs(data)]
+    count = sum(len(groups) for _, _, groups in plan)
+    if not count:
+        raise InputError("data.stream=datasets needs data.datasets: the folders inside data.path.")
+    is_permuted = data.stream == "permuted"
+    tasks: list[Task] = []
+    for catalog, splits, groups in plan:
+        for classes in groups:
+            first = tasks[-1].stop if tasks and not is_permuted else 0
+            info = TaskInfo(len(tasks), first, [catalog.class_names[label] for label in classes])
+            if not (is_permuted and tasks):  # Permuted tasks share their pixels.
+                images = {
+                    name: _images(
+                        samples, classes, first, views, DECODED_BUDGET // (1 if name == "train" else count)
+                    )
+                    for name, samples in splits.items()
+                }
+            if is_permuted:
+                permutation = info.permutation(config)
+                images = {
+                    name: Images(part.store, part.labels, permutation.to(device))
+                    for name, part in images.items()
+                }
+            for name, part in images.items():
+                if not len(part):
+                    raise InputError(
+                        f"Task {info.index + 1} ({', '.join(info.class_names[:5])}) has no {name} images. "
+                        "Its classes need more images."
+                    )
+            tasks.append(
+                Task(
+                    info.index,
+                    first,
+                    info.class_names,
+                    classes,
+                    images["train"],
+                    images["test"],
+                    images.get("val"),
+                )
+            )
+    return tasks
+
+
+def data_fingerprint(data: Data) -> str:
+    return hashlib.sha256("".join(catalog.fingerprint() for catalog in catalogs(data)).encode()).hexdigest()[
+        :16
+    ]

@@ -1,0 +1,29 @@
+"""The failures that users are told about in a sentence, with no traceback."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting, file or folder that cannot be used. The message names it and says the fix."""
+
+
+class DivergedError(RuntimeError):
+    """Training produced a value that is not finite."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a misspelt name, with the nearest known one."""
+    known = sorted(known)
+    nearest = difflib.get_close_matches(name, known, n=1) or [k for k in known if k.endswith(f".{name}")]
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
+    return InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def redact(text: str) -> str:
+    """`text` without the credentials of any URI in it."""
+    text = re.sub(r"(?<=://)[^\s/:@]*(:[^\s]*)?@", "", text)
+    return re.sub(
+        r"(?i)([?&][\w-]*(?:password|pwd|secret|token|key|signature)[\w-]*=)[^&\s]+", r"\1***", text
+    )

@@ -1,0 +1,44 @@
+"""Count correct predictions, sharded over the workers."""
+
+from collections.abc import Sequence
+
+import torch
+
+from grlora import distributed
+from grlora.data.stream import Task
+from grlora.methods.base import Head, Method
+from grlora.metrics import Counts
+
+
+def evaluate(method: Method, heads: Sequence[Head], tasks: Sequence[Task], split: str) -> list[Counts]:
+    """Each head's counts on `split` (test or val) of each task. The heads share their features."""
+    counts = torch.zeros(len(heads), 4, len(tasks), dtype=torch.int64, device=method.device)
+    for column, task in enumerate(tasks):
+        for inputs, labels in getattr(task, split).shard(method.config.eval.batch_size):
+            predictions = method.predict(inputs, heads, task if method.needs_task else None)
+            for (correct, passes, routed, routable), prediction in zip(
+                counts[:, :, column], predictions, strict=True
+            ):
+                correct += (prediction.labels == labels).sum()
+                passes += prediction.passes
+                if prediction.modules is not None:
+                    routed += (prediction.modules == task.index).sum()
+                    routable += len(labels)
+    images = [len(getattr(task, split)) for task in tasks]
+    return [
+        {
+            "images": images,
+            "correct": correct,
+            "passes": sum(passes),
+            "routed": routed if any(routable) else None,
+        }
+        for correct, passes, routed, routable in distributed.total(counts).tolist()
+    ]
+
+
+def accuracies_unaligned(method: Method, tasks: Sequence[Task]) -> list[float]:
+    """Test accuracy on tasks that are not learnt yet, for forward transfer."""
+    (counts,) = evaluate(method, [Head(method.config, {})], tasks, "test")
+    return [
+        100 * correct / images for correct, images in zip(counts["correct"], counts["images"], strict=True)
+    ]

@@ -1,0 +1,108 @@
+"""Train one task."""
+
+import math
+from collections.abc import Callable, Generator, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from grlora import distributed
+from grlora.data.stream import Task
+from grlora.data.views import NOISE_COLUMNS
+from grlora.errors import DivergedError
+from grlora.loop.optimizer import ProjectedOptimizer
+from grlora.loop.plateau import Plateau
+from grlora.methods.base import Method
+
+
+class Progress(NamedTuple):
+    """Where a run is: `done` tasks of `tasks`, with the current one counted by its epochs."""
+
+    done: float
+    tasks: int
+
+
+class Fitted(NamedTuple):
+    loss: float | None  # The mean over the last epoch.
+    epochs: int
+    trainable_parameters: int
+
+
+class _Objective(nn.Module):
+    """The method's loss as a module that holds only what is trained, for DDP to average its gradients."""
+
+    def __init__(self, method: Method) -> None:
+        super().__init__()
+        self.loss = method.loss
+        self.learned = nn.ParameterList(each.tensor for each in method.learned().values())
+
+    def forward(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        return self.loss(inputs, labels)
+
+
+def objective(method: Method) -> Callable[[Tensor, Tensor], Tensor]:
+    if distributed.workers() == 1:
+        return method.loss
+    return DistributedDataParallel(_Objective(method), init_sync=False)
+
+
+def epoch_batches(method: Method, task: Task, epoch: int) -> Iterator[tuple[Tensor, Tensor, float]]:
+    """This worker's part of each global batch, with the weight that makes DDP's average the batch's mean."""
+    config, count = method.config, len(task.train)
+    rank, workers = distributed.rank(), distributed.workers()
+    random = task.random(config.seed, "epoch", epoch)
+    order = random.permutation(count)
+    batches = [
+        order[start : start + config.train.batch_size] for start in range(0, count, config.train.batch_size)
+    ]
+    noise = None
+    if task.train.store.views.is_random:
+        noise = torch.from_numpy(random.random((count, NOISE_COLUMNS), np.float32)).to(
+            method.device, non_blocking=True
+        )
+    # A worker with no image must still take part in the reduction, so it runs one at no weight.
+    parts = [batch[rank::workers] if rank < len(batch) else batch[:1] for batch in batches]
+    for batch, (inputs, labels) in zip(batches, task.train.batches(parts, noise), strict=True):
+        yield inputs, labels, len(range(rank, len(batch), workers)) * workers / len(batch)
+
+
+def fit(method: Method, task: Task, tasks: int) -> Generator[Progress, None, Fitted]:
+    settings = method.config.train
+    if not method.learned():
+        return Fitted(None, 0, 0)
+    optimizer, loss_of = ProjectedOptimizer(method.learned(), settings), objective(method)
+    plateau = Plateau(method, task.val) if settings.schedule == "plateau" and task.val else None
+    per_epoch = math.ceil(len(task.train) / settings.batch_size)
+    steps = per_epoch * settings.epochs
+    pauses = range(per_epoch, steps, per_epoch) or range(steps // 2, steps // 2 + 1)
+    for epoch in range(settings.epochs):
+        total = torch.zeros((), device=method.device)
+        for step, (inputs, labels, weight) in enumerate(
+            epoch_batches(method, task, epoch), epoch * per_epoch
+        ):
+            if step in pauses and method.between_epochs(task, epoch):
+                del loss_of  # DDP's hooks on the tensors go only with it.
+                optimizer, loss_of = (
+                    ProjectedOptimizer(method.learned(), settings, optimizer),
+                    objective(method),
+                )
+            loss = loss_of(inputs, labels)
+            loss = loss if weight == 1 else loss * weight
+            loss.backward()
+            cosine = (1 + math.cos(math.pi * step / steps)) / 2 if settings.schedule == "cosine" else 1.0
+            optimizer.step(plateau.lr_factor if plateau else cosine)
+            total += loss.detach()
+        mean_loss = float(distributed.total(total)) / (per_epoch * distributed.workers())
+        if not math.isfinite(mean_loss):
+            raise DivergedError(
+                f"Training diverged in task {task.index + 1}, epoch {epoch + 1}. Lower train.lr."
+            )
+        yield Progress(task.index + (epoch + 1) / (settings.epochs + 1), tasks)
+        if plateau and plateau.should_stop():
+            break
+    if plateau:
+        plateau.restore_best()
+    return Fitted(mean_loss, epoch + 1, sum(tensor.numel() for tensor in optimizer.tensors))

@@ -1,0 +1,105 @@
+"""After each task, fit and evaluate the head settings that have not seen it yet."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from grlora import distributed
+from grlora.checkpoints import pack
+from grlora.config import Config
+from grlora.data.stream import Task
+from grlora.errors import DivergedError
+from grlora.loop.evaluate import evaluate
+from grlora.loop.meter import Meter
+from grlora.loop.result import FORMAT, build_result
+from grlora.methods.base import Head, Method
+from grlora.settings import head_identity, short_hash
+from grlora.storage import Folder
+
+
+def head_key(config: Config) -> str:
+    return short_hash(head_identity(config))
+
+
+class HeadStage:
+    """Keeps `heads/KEY.json` (the result so far, with its counts) and, at the end, `heads/KEY.safetensors`."""
+
+    def __init__(
+        self, method: Method, configs: Sequence[Config], stream: Sequence[Task], run: Folder
+    ) -> None:
+        self.method, self.configs, self.stream, self.folder = method, configs, stream, run / "heads"
+        self.keys = [head_key(config) for config in configs]
+        self.histories = distributed.from_first(lambda: [self._stored(key) for key in self.keys])
+        self.results: list[dict[str, Any]] = []
+
+    def _stored(self, key: str) -> list[dict[str, Any]]:
+        try:
+            self.folder.read_json(f"{key}.json")
+        except (FileNotFoundError, ValueError):
+            return []
+        return list(self.folder.read_versioned(f"{key}.json", FORMAT)["evaluations"])
+
+    def update(self, trained: list[dict[str, Any]]) -> bool:
+        """Bring every head up to the last of the `trained` tasks. Returns whether any needed it."""
+        done, checkpoint = len(trained), trained[-1]["sha256"]
+        behind = []
+        by_routing: dict[object, list[int]] = {}
+        for index, (config, history) in enumerate(zip(self.configs, self.histories, strict=True)):
+            if len(history) < done or history[done - 1]["checkpoint"] != checkpoint:
+                history[done - 1 :] = [{"checkpoint": checkpoint, "seconds": {}}]
+                behind.append(index)
+                if done == len(self.stream) or (config.eval.every and done % config.eval.every == 0):
+                    by_routing.setdefault(config.routing, []).append(index)
+        for group in by_routing.values():
+            self._evaluate(group, trained)
+        self.results = [
+            build_result(config, self.stream, trained, history[:done])
+            for config, history in zip(self.configs, self.histories, strict=True)
+        ]
+        if distributed.rank() == 0:
+            for index in behind:
+                stored = self.results[index] | {"evaluations": self.histories[index]}
+                self.folder.write_json(f"{self.keys[index]}.json", stored, indent=None)
+        return bool(behind)
+
+    def _evaluate(self, group: list[int], trained: list[dict[str, Any]]) -> None:
+        """The group shares its backbone passes, and each member is charged for all of them."""
+        method, seen = self.method, self.stream[: len(trained)]
+        with Meter(method.device) as meter:
+            heads = []
+            for index in group:
+                with meter.phase(self.keys[index]):
+                    tensors = distributed.from_first(
+                        lambda: method.fit_head(self.configs[index]), method.device
+                    )  # noqa: B023
+                if not all(tensor.isfinite().all() for tensor in tensors.values()):
+                    raise DivergedError(f"Alignment diverged after task {len(seen)}. Lower align.lr.")
+                heads.append(Head(self.configs[index], tensors))
+            counts = {}
+            for split in ("val", "test") if seen[0].val else ("test",):
+                with meter.phase(split):
+                    counts[split] = evaluate(method, heads, seen, split)
+        seconds = meter.seconds
+        for place, (index, head) in enumerate(zip(group, heads, strict=True)):
+            entry = self.histories[index][-1]
+            entry |= {split: each[place] for split, each in counts.items()}
+            entry["seconds"] = {
+                "align": seconds[self.keys[index]],
+                "evaluate": seconds["val"] + seconds["test"],
+            }
+            entry |= {"test_seconds": seconds["test"], "peak_memory_bytes": meter.peak_bytes}
+        if len(seen) == len(self.stream):
+            self._finish(group, heads, trained)
+
+    def _finish(self, group: list[int], heads: list[Head], trained: list[dict[str, Any]]) -> None:
+        model = self.method.config.model
+        macs = self.method.macs(
+            torch.zeros(1, model.channels, model.image_size, model.image_size, device=self.method.device)
+        )
+        for index, head in zip(group, heads, strict=True):
+            content = pack(head.tensors)
+            stored = len(content) + sum(facts["bytes"] for facts in trained)
+            self.histories[index][-1] |= {"macs": macs, "stored_bytes": stored}
+            if distributed.rank() == 0:
+                self.folder.write(f"{self.keys[index]}.safetensors", content)

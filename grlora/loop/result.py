@@ -1,0 +1,96 @@
+"""A run's result, as `result.json` holds it."""
+
+import platform
+import subprocess
+from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from grlora import distributed, metrics
+from grlora.config import Config
+from grlora.data.stream import Task
+from grlora.settings import effective
+
+FORMAT = 1
+PHASES = ("subspace", "train", "statistics", "align", "evaluate")
+
+
+@cache
+def _git_commit() -> str | None:
+    """Of the checkout that grlora runs from, if it runs from one."""
+    root = Path(__file__).parents[2]
+    if not (root / ".git").exists():
+        return None
+    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    except OSError:
+        return None
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {
+        name: version(name) for name in ("grlora", "torch", "timm")
+    }
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    return {
+        "versions": _versions(),
+        "git_commit": _git_commit(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "workers": distributed.workers(),
+        "threads": torch.get_num_threads(),
+    }
+
+
+def build_result(
+    config: Config,
+    stream: Sequence[Task],
+    trained: Sequence[dict[str, Any]],
+    evaluated: Sequence[dict[str, Any]],
+) -> dict[str, Any]:
+    """The result so far, from each finished task's facts and this head's evaluation of it."""
+    test = metrics.summarise([entry.get("test") for entry in evaluated])
+    seconds = {
+        phase: sum(entry["seconds"].get(phase, 0) for entry in (*trained, *evaluated)) for phase in PHASES
+    }
+    last, passes = evaluated[-1], None
+    test["metrics"] |= {
+        "fwt": metrics.forward_transfer([facts["before"] for facts in trained], trained[0]["untrained"]),
+        "trainable_parameters": max(facts["trainable_parameters"] for facts in trained),
+        "peak_memory_bytes": max(entry.get("peak_memory_bytes", 0) for entry in (*trained, *evaluated)),
+        "stored_bytes": last.get("stored_bytes"),
+    }
+    if "test" in last:
+        images = sum(last["test"]["images"])
+        passes = last["test"]["passes"] / images
+        test["metrics"]["latency_ms"] = 1000 * last["test_seconds"] / images
+    if "macs" in last:
+        backbone, one_pass = last["macs"]
+        test["metrics"] |= {
+            "macs_backbone": backbone,
+            "macs_per_pass": one_pass,
+            "macs_per_prediction": one_pass * passes,
+        }
+    tasks = stream[:1] if config.data.stream == "permuted" else stream
+    return {
+        "format": FORMAT,
+        "config": effective(config),
+        "tasks": len(stream),
+        "tasks_done": len(trained),
+        "class_order": [label for task in tasks for label in task.classes],
+        "task_classes": [task.class_names for task in stream],
+        **test,
+        "validation": metrics.summarise([entry.get("val") for entry in evaluated]) if stream[0].val else None,
+        "routing": effective(config).get("routing.kind", "none"),
+        "passes_per_image": passes,
+        "seconds": seconds | {"total": sum(seconds.values())},
+        "training": [{key: facts[key] for key in ("loss", "epochs", "layers")} for facts in trained],
+        "environment": trained[-1]["environment"],
+    }

@@ -1,0 +1,82 @@
+"""Learn a stream of tasks once, and evaluate any number of head settings on it."""
+
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from grlora import distributed
+from grlora.checkpoints import Checkpoints, pack, unpack
+from grlora.config import Config
+from grlora.data.stream import Task, build_stream
+from grlora.errors import DivergedError
+from grlora.loop.evaluate import accuracies_unaligned
+from grlora.loop.fit import Progress, fit
+from grlora.loop.head_stage import HeadStage
+from grlora.loop.meter import Meter
+from grlora.loop.result import environment
+from grlora.methods import Method, method_class
+from grlora.storage import Folder
+
+
+class Report(NamedTuple):
+    """After each task: the result so far for each config. Its files are already written."""
+
+    done: int
+    tasks: int
+    results: list[dict[str, Any]]
+    is_new: bool  # False when the task was only read back.
+
+
+def learn_task(
+    method: Method, task: Task, stream: Sequence[Task]
+) -> Generator[Progress, None, tuple[bytes, dict[str, Any]]]:
+    """Returns the checkpoint's content, and facts about the training."""
+    facts: dict[str, Any] = {"before": None, "untrained": [None] * len(stream)}
+    with Meter(method.device) as meter:
+        if method.needs_task:
+            with meter.phase("evaluate"):
+                facts["untrained"] = accuracies_unaligned(method, [task] if task.index else stream)
+                facts["before"] = facts["untrained"][0]
+        torch.manual_seed(task.torch_seed(method.config.seed, "dropout", distributed.rank()))
+        with meter.phase("subspace"):
+            method.begin_task(task)
+        fitted = yield from meter.through("train", fit(method, task, len(stream)))
+        with meter.phase("statistics"):
+            record, layers = method.end_task(task)
+    if not all(tensor.isfinite().all() for tensor in record.values()):
+        raise DivergedError(f"Training diverged in task {task.index + 1}. Lower train.lr.")
+    facts |= fitted._asdict() | {
+        "layers": layers,
+        "seconds": meter.seconds,
+        "peak_memory_bytes": meter.peak_bytes,
+    }
+    return pack(record), facts | {"environment": environment(method.device)}
+
+
+def run(
+    configs: Sequence[Config], folder: Folder, device: torch.device
+) -> Generator[Progress | Report, None, None]:
+    """Run or resume a training in `folder`. The configs differ in HEAD_KEYS at most.
+
+    Whatever the folder already holds is reused. Stop iterating to stop the run.
+    """
+    stream = build_stream(configs[0], device)
+    method = method_class(configs[0].method)(configs[0], device)
+    checkpoints, heads = Checkpoints(folder), HeadStage(method, configs, stream, folder)
+    trained: list[dict[str, Any]] = []
+    for task in stream:
+        parent = trained[-1]["sha256"] if trained else None
+        saved = distributed.from_first(lambda: checkpoints.load(task.index, parent))  # noqa: B023
+        is_new = saved is None
+        if saved is None:
+            content, facts = yield from learn_task(method, task, stream)
+            saved = distributed.from_first(
+                lambda: (content, checkpoints.save(task.index, content, facts, parent))
+            )  # noqa: B023
+        if task.train.store is not stream[-1].train.store:
+            task.train.store.release()
+        method.absorb(task, {name: tensor.to(device) for name, tensor in unpack(saved[0]).items()})
+        trained.append(saved[1] | {"bytes": len(saved[0])})
+        is_new |= heads.update(trained)
+        yield Report(len(trained), len(stream), heads.results, is_new)

@@ -1,0 +1,156 @@
+"""Gradient Projection Memory (Saha, Garg and Roy, 2021)."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from grlora import subspace
+from grlora.config import Config
+from grlora.data.stream import Task, TaskInfo
+from grlora.methods.base import Learned, Outcome
+from grlora.methods.small_net import SmallNetMethod
+from grlora.models import Tensors
+from grlora.models.small_nets import BatchStatistics, Layer
+from grlora.projectors.base import epsilons, per_layer
+from grlora.projectors.constraint import Constraint
+
+
+@contextmanager
+def overridden(
+    layers: Sequence[Layer], overrides: Sequence[Callable[[Tensor], Tensor] | None]
+) -> Iterator[None]:
+    before = [layer.override for layer in layers]
+    for layer, override in zip(layers, overrides, strict=True):
+        layer.override = override
+    try:
+        yield
+    finally:
+        for layer, override in zip(layers, before, strict=True):
+            layer.override = override
+
+
+class Gpm(SmallNetMethod):
+    """No layer changes its response to U, the space of the inputs that earlier tasks gave it.
+
+    Subclasses relax parts of U. They either fold the relaxation into the weight, or keep it for its task.
+    """
+
+    keeps_relaxations: ClassVar[bool] = False
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        super().__init__(config, device)
+        self.frozen: list[Tensor] = []
+        self.kept: dict[int, Tensors] = {}
+
+    @classmethod
+    def reads(cls, config: Config) -> set[str]:
+        return super().reads(config) | {"projector.epsilon", "projector.epsilon_step", "projector.images"}
+
+    @classmethod
+    def check(cls, config: Config) -> str:
+        digest = super().check(config)
+        epsilons(config.projector, cls.layer_count(config), 0)
+        per_layer(config.projector.images, cls.layer_count(config), "projector.images")
+        return digest
+
+    def begin_task(self, task: Task) -> None:
+        super().begin_task(task)
+        self.layers = self.shared_layers(task)
+        frozen = self.frozen or [layer.weight.new_zeros(layer.weight.shape[1], 0) for layer in self.layers]
+        self.constraints = [
+            Constraint(layer, basis) for layer, basis in zip(self.layers, frozen, strict=True)
+        ]
+        self.weights_before = [layer.weight.detach().clone() for layer in self.layers]
+        if task.index:
+            for constraint in self.constraints:
+                constraint.layer.override = constraint
+            for module in self.net.modules():
+                if isinstance(module, BatchStatistics):
+                    module.requires_grad_(False)
+
+    def learned(self) -> dict[str, Learned]:
+        learned, train = super().learned(), self.config.train
+        if train.optimizer != "sgd":  # SGD's update, with momentum too, stays where the gradients are.
+            projections = {constraint.layer.weight: constraint.project for constraint in self.constraints}
+            learned = {
+                name: each._replace(project=projections.get(each.tensor)) for name, each in learned.items()
+            }
+        beta = 0.0 if self.keeps_relaxations else self.config.projector.beta
+        for layer, constraint in enumerate(self.constraints):
+            for index, relaxation in enumerate(constraint.relaxed):
+                learned[f"scale.{layer}.{index}"] = Learned(relaxation.offset, train.lr, beta)
+        return learned
+
+    def gradients(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        """Each layer's unprojected weight gradient."""
+        weights = [
+            each.with_relaxations(each.layer.weight).detach().requires_grad_() for each in self.constraints
+        ]
+        overrides = [
+            partial(layer.output, weight=weight) for layer, weight in zip(self.layers, weights, strict=True)
+        ]
+        with overridden(self.layers, overrides):
+            return torch.autograd.grad(self.validation_loss(inputs, labels), weights)
+
+    def layer_inputs(self, task: Task) -> list[Tensor]:
+        counts = per_layer(self.config.projector.images, len(self.layers), "projector.images")
+        seen: dict[object, Tensor] = {}
+        hooks = [
+            layer.register_forward_pre_hook(lambda layer, args: seen.update({layer: args[0]}))
+            for layer in self.layers
+        ]
+        self.validation_loss(*task.train.sample(max(counts), task.random(self.config.seed, "subspace")))
+        for hook in hooks:
+            hook.remove()
+        return [layer.rows(seen[layer][:count]) for layer, count in zip(self.layers, counts, strict=True)]
+
+    def freeze(self, layer: int, rows: Tensor, share: float) -> Tensors:
+        """The record's entries for the directions that this task adds to a layer's frozen space."""
+        return {f"frozen.{layer}": subspace.new_directions(self.constraints[layer].frozen, rows, share)}
+
+    @torch.no_grad()
+    def end_task(self, task: Task) -> Outcome:
+        record: Tensors = {}
+        shares = epsilons(self.config.projector, len(self.layers), task.index)
+        for index, rows in enumerate(self.layer_inputs(task)):
+            record |= self.freeze(index, rows, shares[index])
+        figures: dict[str, list[float]] = {"frozen": [], "relaxed": [], "recycled": []}
+        for index, (constraint, before) in enumerate(zip(self.constraints, self.weights_before, strict=True)):
+            layer = constraint.layer
+            relaxed = constraint.with_relaxations(layer.weight)
+            figures["frozen"].append(constraint.frozen.shape[1])
+            figures["relaxed"].append(sum(map(len, constraint.relaxed)))
+            figures["recycled"].append(
+                float(((relaxed - layer.weight).norm() / (relaxed - before).norm()).square().nan_to_num())
+            )
+            layer.override = None
+            if not self.keeps_relaxations:
+                layer.weight.copy_(relaxed)
+            elif constraint.relaxed:
+                record[f"kept.offset.{index}"], record[f"kept.basis.{index}"], _ = constraint.joined()
+        return Outcome(record | super().end_task(task).record, figures)
+
+    def absorb(self, task: TaskInfo, record: Tensors) -> None:
+        super().absorb(task, record)
+        added = [record[f"frozen.{layer}"] for layer in range(len(self.shared_layers(task)))]
+        self.frozen = (
+            [torch.cat(parts, dim=1) for parts in zip(self.frozen, added, strict=True)]
+            if self.frozen
+            else added
+        )
+        self.kept[task.index] = {name: tensor for name, tensor in record.items() if name.startswith("kept.")}
+
+    def logits(self, inputs: Tensor, task: TaskInfo) -> Tensor:
+        layers, kept = self.shared_layers(task), self.kept.get(task.index, {})
+        overrides = []
+        for index, layer in enumerate(layers):
+            weight: Tensor = layer.weight
+            if (basis := kept.get(f"kept.basis.{index}")) is not None:
+                weight = torch.addmm(weight, weight @ basis @ kept[f"kept.offset.{index}"], basis.T)
+            overrides.append(partial(layer.output, weight=weight))
+        with overridden(layers, overrides):
+            return super().logits(inputs, task)

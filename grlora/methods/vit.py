@@ -1,0 +1,160 @@
+"""What the class-incremental methods on a pre-trained ViT have in common."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from grlora import distributed
+from grlora.config import Config, keys_of
+from grlora.data.stream import Task, TaskInfo
+from grlora.errors import InputError
+from grlora.heads import cosine_logits
+from grlora.heads.alignment import align
+from grlora.heads.routing import Discriminant, least_entropy
+from grlora.heads.statistics import ClassStatistics, summarise
+from grlora.methods.base import Head, Learned, Method, Prediction
+from grlora.models import Tensors
+from grlora.models.low_rank import LowRank
+from grlora.models.macs import count_macs
+from grlora.models.pretrained import outline, weights_digest
+from grlora.models.small_nets import SMALL_NETS
+from grlora.models.vit import Backbone
+
+
+class VitMethod(Method):
+    """A shared weight W, optionally a module G_t for each task, a cosine head and class statistics."""
+
+    family = "vit"
+    has_modules: ClassVar[bool] = False
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        super().__init__(config, device)
+        self.backbone = Backbone(config, device)
+        self.weights = self.backbone.pretrained
+        self.modules: list[LowRank | None] = []
+        self.statistics = ClassStatistics(self.backbone.model.num_features, device)
+        self.head = self.statistics.own_means  # No rows yet.
+        self.tasks: list[TaskInfo] = []
+
+    @classmethod
+    def reads(cls, config: Config) -> set[str]:
+        keys = super().reads(config) - {"model.channels"} | {"align.epochs"}
+        if config.align.epochs:
+            keys |= keys_of("align")
+            if cls.has_modules:
+                keys |= keys_of("gms") if config.gms.weight else {"gms.weight"}
+        if cls.has_modules:
+            keys |= keys_of("routing") if config.routing.kind == "shortlist" else {"routing.kind"}
+        return keys
+
+    @classmethod
+    def check(cls, config: Config) -> str:
+        if config.model.name in SMALL_NETS or config.data.stream == "permuted":
+            raise InputError(
+                f"method={config.method} learns new classes on a ViT, so it cannot run with "
+                f"model.name={config.model.name} and data.stream={config.data.stream}. Choose another preset or method."
+            )
+        outline(config.model.name, config.model.image_size)
+        return weights_digest(config.model)
+
+    def begin_task(self, task: Task) -> None:
+        self.task = task
+        rows = task.random(self.config.seed, "head").normal(
+            0, 0.02, (len(task.class_names), self.head.shape[1])
+        )
+        self.new_rows = nn.Parameter(self.head.new_tensor(rows))
+
+    def learned(self) -> dict[str, Learned]:
+        return {"head": Learned(self.new_rows, self.config.train.head_lr)}
+
+    def loss_over_all_classes(self, features: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(cosine_logits(features, torch.cat([self.head, self.new_rows])), labels)
+
+    def task_loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        if len(self.new_rows) == 1:  # Alone, one class would have nothing to be told from.
+            return self.loss_over_all_classes(features, labels)
+        return F.cross_entropy(cosine_logits(features, self.new_rows), labels - self.task.first)
+
+    def covariances(self, task: Task, weights: Tensor) -> Tensor:
+        """(layers, width, width): the uncentred covariance of each attention layer's input, over all tokens."""
+        backbone = self.backbone
+        sums = torch.zeros(
+            backbone.layers, backbone.width, backbone.width, dtype=torch.float64, device=self.device
+        )
+
+        def observe(layer: int, inputs: Tensor) -> None:
+            sums[layer] += inputs.T @ inputs
+
+        with torch.no_grad():
+            for inputs, _ in task.train.shard(self.config.train.batch_size):
+                backbone.features(backbone.embed(inputs), weights, observe=observe)
+        return distributed.total(sums) / len(task.train)
+
+    def class_record(self, task: Task, weights: Tensor, module: LowRank | None) -> Tensors:
+        """The task's head rows and class statistics, from its images without augmentation."""
+        parts = []
+        for inputs, labels in task.train.shard(self.config.eval.batch_size):
+            tokens = self.backbone.embed(inputs)
+            shared = self.backbone.infer(tokens, weights)
+            own = shared if module is None else self.backbone.infer(tokens, weights, module)
+            parts.append((shared.cpu(), own.cpu(), labels.cpu()))
+        everyones = [part for worker in distributed.gather(parts) for part in worker]
+        shared, own, labels = (torch.cat(column).to(self.device) for column in zip(*everyones, strict=True))
+        return {
+            "head": self.new_rows.detach(),
+            **summarise(shared, own, labels, range(task.first, task.stop)),
+        }
+
+    def absorb(self, task: TaskInfo, record: Tensors) -> None:
+        if shared := LowRank.from_named(record, "shared"):
+            self.weights = self.backbone.merged(self.weights, shared)
+        self.modules.append(LowRank.from_named(record, "module"))
+        self.head = torch.cat([self.head, record["head"]])
+        self.statistics.add(record)
+        self.tasks.append(task)
+        self.__dict__.pop("discriminant", None)
+
+    @cached_property
+    def discriminant(self) -> Discriminant:
+        return Discriminant(self.statistics)
+
+    def fit_head(self, config: Config) -> Tensors:
+        gms = config.gms if self.has_modules else config.gms.model_copy(update={"weight": 0})
+        seed = self.tasks[-1].torch_seed(config.seed, "align")
+        return {"head": align(self.head, self.statistics, config.align, gms, seed)}
+
+    def predict(self, inputs: Tensor, heads: Sequence[Head], task: TaskInfo | None) -> list[Prediction]:
+        tokens, routing = self.backbone.embed(inputs), heads[0].config.routing
+        modules = self.modules if self.has_modules else [None]
+        tried = torch.ones(len(tokens), len(modules), dtype=torch.bool, device=self.device)
+        shared, passes = None, 0
+        if routing.kind == "shortlist" and len(modules) > routing.candidates:
+            shared, passes = self.backbone.infer(tokens, self.weights), len(tokens)
+            tried = self.discriminant.shortlist(shared, routing.candidates)
+        images, chosen = tried.nonzero().unbind(dim=1)
+        features = torch.empty(len(images), self.head.shape[1], device=self.device)
+        for index in chosen.unique().tolist():
+            rows = (chosen == index).nonzero()[:, 0]
+            if modules[index] is None and shared is not None:
+                features[rows] = shared[images[rows]]
+            else:
+                features[rows] = self.backbone.infer(tokens[images[rows]], self.weights, modules[index])
+                passes += len(rows)
+        predictions = []
+        for head in heads:
+            probabilities, routed = least_entropy(cosine_logits(features, head.tensors["head"]), tried)
+            confidences, labels = probabilities.max(dim=1)
+            predictions.append(Prediction(labels, confidences, passes, routed if self.has_modules else None))
+        return predictions
+
+    def macs(self, image: Tensor) -> tuple[int, int]:
+        backbone = self.backbone
+        with backbone.autocast():
+            plain = count_macs(lambda: backbone.model(image))
+        return plain, count_macs(
+            lambda: backbone.features(backbone.embed(image), self.weights, self.modules[-1])
+        )

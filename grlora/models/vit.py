@@ -1,0 +1,107 @@
+"""A timm ViT's forward pass, with the attention weights and a low-rank update given by the caller."""
+
+import copy
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from grlora.config import Config
+from grlora.models.low_rank import LowRank
+from grlora.models.pretrained import load_vit
+
+QKV = ("query", "key", "value")
+Observer = Callable[[int, Tensor], None]
+
+
+def _block(
+    block: Any, x: Tensor, weight: Tensor, up: Tensor | None, down: Tensor | None, kept: int | None
+) -> Tensor:
+    """One block's output for the first `kept` tokens. The update acts on activations, never on the weight."""
+    attention = block.attn
+    inputs = block.norm1(x).flatten(0, 1).to(weight.dtype)
+    qkv = F.linear(inputs, weight, attention.qkv.bias)
+    if up is not None and down is not None:
+        qkv = qkv.addmm_(F.linear(inputs, down), up.T)
+    query, key, value = (
+        part.transpose(1, 2) for part in qkv.view(*x.shape[:2], 3, attention.num_heads, -1).unbind(2)
+    )
+    mixed = F.scaled_dot_product_attention(attention.q_norm(query[:, :, :kept]), attention.k_norm(key), value)
+    x = x[:, :kept] + block.ls1(attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2))))
+    return x + block.ls2(block.mlp(block.norm2(x)))
+
+
+@cache
+def _compiled_block() -> Callable[..., Tensor]:
+    # Weights and updates are arguments, so one graph serves every block, task and module.
+    return torch.compile(_block, dynamic=True)
+
+
+class Backbone:
+    """The frozen pre-trained network. `pretrained` is W0: every block's qkv weight, (layers, 3, width, width)."""
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        precision = config.train.precision
+        is_bf16 = precision == "bf16" or (
+            precision == "auto" and device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        )
+        self.device, self.dtype = device, torch.bfloat16 if is_bf16 else torch.float32
+        self.model = load_vit(config.model)
+        if is_bf16 or device.type != "cpu":
+            self.model = copy.deepcopy(self.model).to(device)
+        self.layers, self.width = len(self.model.blocks), self.model.embed_dim
+        self.pretrained = torch.stack([block.attn.qkv.weight for block in self.model.blocks]).unflatten(
+            1, (3, -1)
+        )
+        for module in self.model.modules():
+            if isinstance(module, nn.Linear):  # Autocast would repeat these casts in every pass.
+                module.to(self.dtype)
+        self.targets = torch.tensor([QKV.index(name) for name in config.lora.targets], device=device)
+        self._placement = F.one_hot(self.targets, 3).T.to(self.dtype)  # (3, targets)
+        self._compile = config.train.compile and device.type == "cuda"
+        self._pools_class_token = self.model.global_pool == "token" and self.model.attn_pool is None
+
+    def merged(self, weights: Tensor, update: LowRank) -> Tensor:
+        return weights.index_add(1, self.targets, update.dense())
+
+    def embed(self, images: Tensor) -> Tensor:
+        with self.autocast():
+            return self.model.norm_pre(self.model._pos_embed(self.model.patch_embed(images)))
+
+    def features(
+        self, tokens: Tensor, weights: Tensor, update: LowRank | None = None, observe: Observer | None = None
+    ) -> Tensor:
+        """(n, width) float32 features under `weights + update`. `observe` sees each attention layer's input."""
+        ups: Any = [None] * self.layers
+        downs: Any = ups
+        if update is not None:
+            placed = update.up.to(self.dtype).transpose(1, 2)[:, None] * self._placement[:, None, :, None]
+            ups, downs = placed.flatten(3).flatten(1, 2), update.down.to(self.dtype).flatten(1, 2)
+        run = (
+            _compiled_block()
+            if self._compile and torch.is_grad_enabled() and not weights.requires_grad
+            else _block
+        )
+        blocks = zip(self.model.blocks, weights.to(self.dtype).flatten(1, 2), ups, downs, strict=True)
+        for layer, (block, weight, up, down) in enumerate(blocks):
+            if observe is not None:
+                observe(layer, block.norm1(tokens.float()).flatten(0, 1))
+            with self.autocast():
+                if layer == self.layers - 1 and self._pools_class_token:
+                    tokens = _block(block, tokens, weight, up, down, 1)
+                else:
+                    tokens = run(block, tokens, weight, up, down, None)
+        with self.autocast():
+            return self.model.forward_head(self.model.norm(tokens), pre_logits=True).float()
+
+    def infer(self, tokens: Tensor, weights: Tensor, update: LowRank | None = None) -> Tensor:
+        """`features` without gradients. On a CPU, in pieces whose activations stay in the cache."""
+        piece = len(tokens) if self.device.type == "cuda" else max(1, 2048 // tokens.shape[1])
+        with torch.no_grad():
+            return torch.cat([self.features(part, weights, update) for part in tokens.split(piece)])
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

@@ -1,0 +1,1 @@
+"""Presets: named sets of settings, as YAML."""

@@ -1,0 +1,3 @@
+extends: imagenet-r
+set:
+  data.source: imagenet-a

@@ -1,0 +1,8 @@
+# Permuted MNIST, as in the GPM and IRGP papers: domain-incremental, with one shared head.
+set:
+  method: irgp
+  data: {source: mnist, stream: permuted, tasks: 10, order: natural, validation: 0.1}
+  model: {name: mlp, image_size: 28, channels: 1, mean: 0.1307, std: 0.3081}
+  train: {epochs: 5, lr: 0.01, batch_size: 10}
+  projector: {epsilon: [0.95, 0.99, 0.99], images: 300, trust: 0.2, search_images: 300}
+  eval.batch_size: 2000

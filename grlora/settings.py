@@ -1,0 +1,160 @@
+"""From a preset and a user's values to a checked config, and to the identity of the run that it makes."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from grlora.config import HEAD_KEYS, Config
+from grlora.config.files import load_preset
+from grlora.config.schema import flatten
+from grlora.data.stream import build_stream, data_fingerprint
+from grlora.errors import InputError
+from grlora.methods import METHODS, method_class
+from grlora.projectors import PROJECTORS, projector_class
+
+DEFAULT_PRESET = "quick"
+
+# The settings that switch others on, for telling a user what would read an unread one.
+_SWITCHES: list[dict[str, Any]] = [
+    *({"projector.kind": kind} for kind in PROJECTORS),
+    *({"data.stream": stream} for stream in ("split", "superclass", "datasets")),
+    {"data.task_classes": None},
+    {"data.val_per_class": None},
+    {"routing.kind": "shortlist"},
+    {"projector.relax_by": "zeta"},
+    {"projector.relax_by": "share"},
+    {"train.optimizer": "sgd"},
+    {"train.schedule": "plateau"},
+    {"model.name": "alexnet"},
+    {"augment.crop_scale": 0.5},
+    {"lms.weight": 1},
+    {"gms.weight": 1},
+    {"align.epochs": 5},
+]
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """Ray's workers have other working folders."""
+    changes = {}
+    if config.data.path is not None:
+        changes["data.path"] = _absolute(config.data.path)
+    if config.model.weights not in ("pretrained", "random"):
+        changes["model.weights"] = _absolute(config.model.weights)
+    origin, _, name = config.projector.kind.rpartition(":")
+    if origin.endswith(".py"):
+        changes["projector.kind"] = f"{_absolute(origin)}:{name}"
+    return config.replace(changes) if changes else config
+
+
+def resolve(preset: str, values: Mapping[str, Any]) -> Config:
+    """Later sources win: the method's defaults, the preset, `values`. A value that is not read is dropped."""
+    chosen, values = load_preset(preset), flatten(values)
+    name = Config.from_flat(chosen.settings | values).method
+    method = method_class(name)
+    given = chosen.values(method.family, name) | values
+    kind = with_absolute_paths(Config.from_flat(given)).projector.kind
+    config = with_absolute_paths(Config.from_flat(method.defaults | projector_class(kind).defaults | given))
+    return Config.from_flat(effective(config))
+
+
+def reads(config: Config) -> set[str]:
+    return method_class(config.method).reads(config)
+
+
+def effective(config: Config) -> dict[str, Any]:
+    """The settings that the run reads."""
+    keys = reads(config)
+    return {key: value for key, value in config.flat().items() if key in keys}
+
+
+def require_read(keys: Iterable[str], configs: Sequence[Config]) -> None:
+    """Refuse a key that none of the configs reads: it would look like a setting that makes no difference."""
+    read: set[str] = set().union(*map(reads, configs))
+    for key in keys:
+        if key in read:
+            continue
+        config = configs[0]
+
+        def is_read_with(changes: dict[str, Any], key: str = key, config: Config = config) -> bool:
+            return key in reads(config.replace(changes))
+
+        readers = [
+            f"{k}={json.dumps(v).strip(chr(34))}"
+            for each in _SWITCHES
+            if is_read_with(each)
+            for k, v in each.items()
+        ]
+        methods = [name for name in METHODS if is_read_with({"method": name})]
+        if not readers and not methods:
+            methods = [
+                name for name in METHODS if any(is_read_with({"method": name, **each}) for each in _SWITCHES)
+            ]
+        readers += [f"method={' or '.join(methods)}"] if methods else []
+        raise InputError(
+            f"{key} would have no effect: method={config.method} does not read it with these settings. "
+            f"It is read with {'; or with '.join(readers)}."
+        )
+
+
+def single_config(preset: str, values: Mapping[str, Any]) -> Config:
+    config = resolve(preset, values)
+    require_read(flatten(values), [config])
+    return config
+
+
+def check(config: Config) -> dict[str, str]:
+    """Refuse, before any training, what cannot run. Returns digests of the data and weights."""
+    channels = config.model.channels
+    for key, value in (("model.mean", config.model.mean), ("model.std", config.model.std)):
+        if channels == 2 or (isinstance(value, list) and len(value) != channels):
+            raise InputError(f"model.channels must be 1 or 3, and {key} must have one value or one for each.")
+    tasks = build_stream(config, torch.device("cpu"))
+    if config.train.schedule == "plateau" and tasks[0].val is None:
+        raise InputError(
+            "train.schedule=plateau follows the validation loss. Set data.validation, such as 0.1."
+        )
+    inputs = {"data": data_fingerprint(config.data), "weights": method_class(config.method).check(config)}
+    origin = config.projector.kind.rpartition(":")[0]
+    return inputs | (
+        {"projector": short_hash(Path(origin).read_bytes().hex())} if origin.endswith(".py") else {}
+    )
+
+
+def short_hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def training_identity(config: Config, inputs: Mapping[str, str]) -> dict[str, Any]:
+    """All that decides the checkpoints. Files count by their content, wherever they lie."""
+    ignored = HEAD_KEYS | {"data.path", "model.weights"}
+    identity = {key: value for key, value in effective(config).items() if key not in ignored}
+    return identity | {f"content of the {name}": digest for name, digest in inputs.items()}
+
+
+def head_identity(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in effective(config).items() if key in HEAD_KEYS}
+
+
+def require_same(stored: Mapping[str, Any], wanted: Mapping[str, Any], place: object) -> None:
+    """Refuse to continue other work. A setting newer than the folder counts as its default."""
+    defaults = Config().flat()
+    differences = [
+        f"  {key}: was {before!r}, now {after!r}"
+        for key in sorted(stored.keys() | wanted.keys())
+        if (before := stored.get(key, defaults.get(key))) != (after := wanted.get(key, defaults.get(key)))
+    ]
+    if differences:
+        lines = [
+            f"{place} was made with other settings:",
+            *differences,
+            "Restore them, or choose a new --output.",
+        ]
+        raise InputError("\n".join(lines))

@@ -1,0 +1,110 @@
+"""A folder on any of pyarrow's file systems, whose files appear whole or not at all."""
+
+import json
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs
+
+from grlora.errors import InputError, redact
+
+PARTIAL = ".partial"
+
+
+@dataclass(frozen=True)
+class Folder:
+    system: fs.FileSystem
+    path: str
+
+    @classmethod
+    def at(cls, location: str | Path) -> "Folder":
+        """The folder at a local path or a URI such as `s3://bucket/key`."""
+        if "://" not in str(location):
+            return cls(fs.LocalFileSystem(), Path(location).expanduser().resolve().as_posix())
+        try:
+            system, path = fs.FileSystem.from_uri(str(location))
+        except (OSError, pa.ArrowInvalid) as error:
+            raise InputError(redact(f"Cannot open {location}: {error}")) from None
+        return cls(system, path.rstrip("/"))
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.system, fs.LocalFileSystem)
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else f"{self.system.type_name}://{self.path}"
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.system, f"{self.path}/{name}")
+
+    def has(self, name: str) -> bool:
+        return bool(self.system.get_file_info(f"{self.path}/{name}").type != fs.FileType.NotFound)
+
+    def names(self) -> list[str]:
+        """The files and folders directly inside, less those of writes that never finished."""
+        entries = self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+        return sorted(entry.base_name for entry in entries if not entry.base_name.endswith(PARTIAL))
+
+    def read(self, name: str) -> bytes:
+        with self.system.open_input_stream(f"{self.path}/{name}", compression=None) as stream:
+            return bytes(stream.read())
+
+    def write(self, name: str, content: bytes) -> None:
+        if not self.is_local:  # An object store shows an object only once it is complete.
+            with self.system.open_output_stream(f"{self.path}/{name}", compression=None) as stream:
+                stream.write(content)
+            return
+        target = Path(self.path, name)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def read_json(self, name: str) -> Any:
+        return json.loads(self.read(name))
+
+    def write_json(self, name: str, value: Any, indent: int | None = 1) -> None:
+        self.write(name, json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False).encode())
+
+    def copy_to(self, other: "Folder") -> None:
+        for entry in self.system.get_file_info(fs.FileSelector(self.path, recursive=True)):
+            if entry.is_file and not entry.path.endswith(PARTIAL):
+                name = entry.path.removeprefix(f"{self.path}/")
+                other.write(name, self.read(name))
+
+    def delete(self) -> None:
+        if self.system.get_file_info(self.path).type == fs.FileType.Directory:
+            self.system.delete_dir(self.path)
+
+    def read_versioned(self, name: str, supported: int) -> dict[str, Any]:
+        """A JSON file of ours, unless a later release wrote it."""
+        try:
+            content: dict[str, Any] = self.read_json(name)
+            written = int(content["format"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self}/{name} is missing or was not written by grlora ({error}).") from None
+        if written > supported:
+            raise InputError(
+                f"{self}/{name} has format {written}, and this grlora reads up to {supported}. Upgrade grlora."
+            )
+        return content
+
+    def require_empty(self) -> None:
+        try:
+            names = self.names()
+        except OSError as error:
+            raise InputError(redact(f"Cannot use {self} as an output folder: {error}")) from None
+        if names := [name for name in names if name not in (".lock", ".DS_Store")]:
+            raise InputError(
+                f"{self} already holds other files, such as {names[0]!r}. Choose a new --output."
+            )
