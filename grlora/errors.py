@@ -27,3 +27,9 @@ def redact(text: str) -> str:
     return re.sub(
         r"(?i)([?&][\w-]*(?:password|pwd|secret|token|key|signature)[\w-]*=)[^&\s]+", r"\1***", text
     )
+
+
+def explain(error: BaseException) -> str:
+    """A failure's cause, in one line for a table."""
+    kind = "" if isinstance(error, InputError | DivergedError) else f"{type(error).__name__}: "
+    return redact(kind + " ".join(str(error).split()))[:500]

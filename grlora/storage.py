@@ -3,11 +3,14 @@
 import json
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from filelock import FileLock, Timeout
 from pyarrow import fs
 
 from grlora.errors import InputError, redact
@@ -76,10 +79,13 @@ class Folder:
     def write_json(self, name: str, value: Any, indent: int | None = 1) -> None:
         self.write(name, json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False).encode())
 
-    def copy_to(self, other: "Folder") -> None:
-        for entry in self.system.get_file_info(fs.FileSelector(self.path, recursive=True)):
-            if entry.is_file and not entry.path.endswith(PARTIAL):
-                name = entry.path.removeprefix(f"{self.path}/")
+    def copy_to(self, other: "Folder", names: list[str] | None = None) -> None:
+        """Copy everything, or those of the named files and folders that exist."""
+        for name in self.names() if names is None else names:
+            kind = self.system.get_file_info(f"{self.path}/{name}").type
+            if kind == fs.FileType.Directory:
+                (self / name).copy_to(other / name)
+            elif kind == fs.FileType.File:
                 other.write(name, self.read(name))
 
     def delete(self) -> None:
@@ -108,3 +114,25 @@ class Folder:
             raise InputError(
                 f"{self} already holds other files, such as {names[0]!r}. Choose a new --output."
             )
+
+    @contextmanager
+    def locked(self, marker: str) -> Iterator[None]:
+        """Keep other processes from writing a folder that is empty or holds our file `marker`."""
+        if not self.has(marker):
+            self.require_empty()
+        if not self.is_local:  # Object stores have no locks.
+            yield
+            return
+        lock = FileLock(Path(self.path, ".lock"), blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another process is writing {self}. Wait for it, or choose a new --output."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write {self}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            lock.release()

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from grlora.config.schema import FIELDS, flatten
+from grlora.config.schema import FIELDS, Config, flatten
 from grlora.errors import InputError, unknown
 
 MAX_YAML_BYTES = 2**20
@@ -52,16 +52,39 @@ def read_yaml(file: Path | Traversable) -> dict[str, Any]:
     return values
 
 
+def _split(assignment: str, example: str) -> tuple[str, str]:
+    key, _, text = (part.strip() for part in assignment.partition("="))
+    if not text:
+        raise InputError(f"{assignment!r} has no value. Write it as {example}.")
+    return key, text
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """KEY=VALUE arguments. Values are YAML, except that text settings keep their text."""
     values = {}
-    for assignment in assignments:
-        key, _, text = (part.strip() for part in assignment.partition("="))
-        if not text:
-            raise InputError(f"{assignment!r} has no value. Write KEY=VALUE, such as lora.rank=5.")
+    for key, text in (_split(assignment, "lora.rank=5") for assignment in assignments):
         is_text = key in FIELDS and FIELDS[key].annotation in (str, str | None) and text != "null"
-        values[key] = text if is_text and not text.startswith("[") else parse_yaml(text, key)
+        values[key] = text if is_text else parse_yaml(text, key)
+    values = flatten(values)
+    Config.from_flat(values)  # Now, before the slow imports.
     return values
+
+
+def parse_axes(assignments: Iterable[str]) -> dict[str, Any]:
+    """KEY=VALUES arguments: a range in braces, or a list, whose brackets may be left out."""
+    pairs = (_split(assignment, "lora.rank=[1,5]") for assignment in assignments)
+    return {key: parse_yaml(text if text[0] in "[{" else f"[{text}]", key) for key, text in pairs}
+
+
+def read_settings(file: Path) -> tuple[str | None, dict[str, Any]]:
+    """The preset and the settings in a file such as `best.yaml`."""
+    content = read_yaml(file)
+    preset, settings = content.pop("preset", None), content.pop("set", {})
+    if content or not isinstance(settings, dict):
+        raise InputError(
+            f"{file} may hold only a 'preset', and settings under 'set'. For a study, use `grlora study`."
+        )
+    return preset and str(preset), flatten(settings)
 
 
 def yaml_files(package: str) -> dict[str, Traversable]:

@@ -156,6 +156,9 @@ class Eval(Section):
     every: int = setting(1, "Evaluate after every n-th task and the last; 0 is the last only.", ge=0)
     batch_size: Count = setting(256, "Images in a batch without gradients.")
 
+    def is_due(self, done: int, tasks: int) -> bool:
+        return done == tasks or (self.every > 0 and done % self.every == 0)
+
 
 class Train(Section):
     epochs: Count = setting(5, "Epochs for each task.")

@@ -19,23 +19,27 @@ def _open(image: Encoded) -> Image.Image:
     if isinstance(image, np.ndarray):
         return Image.fromarray(image)
     if isinstance(image, Image.Image):
-        return image
+        return image.copy()
     return Image.open(io.BytesIO(image) if isinstance(image, bytes) else image)
 
 
 def decode(encoded: Encoded, views: Views) -> Decoded:
     """Sides are shrunk to twice the input size at most, which bounds memory and keeps detail for crops."""
+    mode, limit = "L" if views.channels == 1 else "RGB", 2 * views.size
     try:
-        image = ImageOps.exif_transpose(_open(encoded))
+        image = _open(encoded)
+        ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I;16"):  # Pillow would clip these at 255.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        image = image.convert("L" if views.channels == 1 else "RGB")
+        if image.mode != mode:
+            image = image.convert(mode)
     except (OSError, SyntaxError, ValueError, TypeError, Image.DecompressionBombError) as error:
         name = encoded if isinstance(encoded, Path) else "an image"
         raise InputError(f"Cannot read {name}: {error}") from None
     width, height = image.size
-    shrunk = image.resize((min(width, 2 * views.size), min(height, 2 * views.size)), Image.Resampling.BICUBIC)
-    return np.atleast_3d(np.asarray(shrunk)), width / height
+    if max(width, height) > limit:
+        image = image.resize((min(width, limit), min(height, limit)), Image.Resampling.BICUBIC)
+    return np.atleast_3d(np.asarray(image)), width / height
 
 
 def collate(images: Sequence[Decoded], views: Views) -> Pixels:

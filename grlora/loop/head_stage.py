@@ -49,7 +49,7 @@ class HeadStage:
             if len(history) < done or history[done - 1]["checkpoint"] != checkpoint:
                 history[done - 1 :] = [{"checkpoint": checkpoint, "seconds": {}}]
                 behind.append(index)
-                if done == len(self.stream) or (config.eval.every and done % config.eval.every == 0):
+                if config.eval.is_due(done, len(self.stream)):
                     by_routing.setdefault(config.routing, []).append(index)
         for group in by_routing.values():
             self._evaluate(group, trained)
@@ -72,7 +72,7 @@ class HeadStage:
                 with meter.phase(self.keys[index]):
                     tensors = distributed.from_first(
                         lambda: method.fit_head(self.configs[index]), method.device
-                    )  # noqa: B023
+                    )
                 if not all(tensor.isfinite().all() for tensor in tensors.values()):
                     raise DivergedError(f"Alignment diverged after task {len(seen)}. Lower align.lr.")
                 heads.append(Head(self.configs[index], tensors))

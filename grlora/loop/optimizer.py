@@ -1,5 +1,7 @@
 """An optimiser whose updates can be projected, and whose tensors can be replaced as they grow."""
 
+from typing import Any
+
 import torch
 
 from grlora.config.schema import Train
@@ -16,28 +18,40 @@ class ProjectedOptimizer:
         for each in learned.values():
             by_rates.setdefault((each.lr, each.penalty), []).append(each.tensor)
         # Coupled weight decay of 2β is exactly the gradient of β‖·‖².
-        groups = [
+        self.groups: list[dict[str, Any]] = [
             {"params": tensors, "base_lr": lr, "weight_decay": 2 * penalty}
             for (lr, penalty), tensors in by_rates.items()
         ]
-        self.inner: torch.optim.Optimizer = (
-            torch.optim.Adam(groups, fused=True)
-            if settings.optimizer == "adam"
-            else torch.optim.SGD(groups, momentum=settings.momentum)
-        )
-        if previous is not None:
+        self.inner: torch.optim.Optimizer | None = None
+        if settings.optimizer == "adam":
+            self.inner = torch.optim.Adam(self.groups, fused=True)
+        elif settings.momentum:
+            self.inner = torch.optim.SGD(self.groups, momentum=settings.momentum)
+        if self.inner and previous and previous.inner:
             state = previous.inner.state
             self.inner.state.update({tensor: state[tensor] for tensor in self.tensors if tensor in state})
 
+    @torch.no_grad()
     def step(self, lr_factor: float) -> None:
         """Apply the gradients, and clear them."""
-        for group in self.inner.param_groups:
+        for group in self.groups:
             group["lr"] = group["base_lr"] * lr_factor
-        before = [tensor.detach().clone() for tensor, _ in self.projected]
+        before = [tensor.clone() for tensor, _ in self.projected]
         for tensor, _ in self.projected:
-            tensor.detach().zero_()  # So that the step leaves the bare update there, with no rounding.
-        self.inner.step()
+            tensor.zero_()  # So that the step leaves the bare update there, with no rounding.
+        if self.inner:
+            self.inner.step()
+        else:
+            self._descend()
         for (tensor, project), old in zip(self.projected, before, strict=True):
-            torch.add(old, project(tensor.detach()), out=tensor.detach())
+            torch.add(old, project(tensor), out=tensor)
         for tensor in self.tensors:
             tensor.grad = None
+
+    def _descend(self) -> None:
+        """Plain SGD. On a small net, torch.optim's bookkeeping would be a fifth of the step."""
+        for group in self.groups:
+            tensors, lr = group["params"], group["lr"]
+            if group["weight_decay"]:
+                torch._foreach_mul_(tensors, 1 - lr * group["weight_decay"])
+            torch._foreach_add_(tensors, [tensor.grad for tensor in tensors], alpha=-lr)

@@ -2,7 +2,7 @@
 
 import platform
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -94,3 +94,30 @@ def build_result(
         "training": [{key: facts[key] for key in ("loss", "epochs", "layers")} for facts in trained],
         "environment": trained[-1]["environment"],
     }
+
+
+def flat_metrics(result: dict[str, Any]) -> dict[str, float]:
+    """The figures that are known, by the names that tables, MLflow and Ray Train give them."""
+    accuracies = {*metrics.summarise([None])["metrics"], "fwt"}
+    flat = {
+        f"test_{name}" if name in accuracies else name: value for name, value in result["metrics"].items()
+    }
+    if result["validation"]:
+        flat |= {f"val_{name}": value for name, value in result["validation"]["metrics"].items()}
+    flat |= {f"seconds_{phase}": value for phase, value in result["seconds"].items()}
+    flat["passes_per_image"] = result["passes_per_image"]
+    return {name: value for name, value in flat.items() if value is not None}
+
+
+def curve_points(result: dict[str, Any]) -> Iterator[tuple[int, str, int, float]]:
+    """Everything that is known per task, as (task, name, index, value). Index 0 is none; the rest count from 1."""
+    curves = {f"test_{name}": values for name, values in result["curves"].items()}
+    if result["validation"]:
+        curves |= {f"val_{name}": values for name, values in result["validation"]["curves"].items()}
+    for task, training in enumerate(result["training"]):
+        points = [(name, 0, values[task]) for name, values in curves.items()] + [
+            ("train_loss", 0, training["loss"])
+        ]
+        for name, values in {"task_accuracy": result["accuracy_matrix"][task], **training["layers"]}.items():
+            points += [(name, index + 1, value) for index, value in enumerate(values)]
+        yield from ((task + 1, name, index, value) for name, index, value in points if value is not None)

@@ -73,7 +73,7 @@ def run(
             content, facts = yield from learn_task(method, task, stream)
             saved = distributed.from_first(
                 lambda: (content, checkpoints.save(task.index, content, facts, parent))
-            )  # noqa: B023
+            )
         if task.train.store is not stream[-1].train.store:
             task.train.store.release()
         method.absorb(task, {name: tensor.to(device) for name, tensor in unpack(saved[0]).items()})

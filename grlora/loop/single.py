@@ -1,5 +1,6 @@
 """One run in a folder of its own, which ends with `result.json` and `model/`."""
 
+import uuid
 from collections.abc import Generator
 
 import torch
@@ -15,22 +16,22 @@ from grlora.settings import check, head_identity, require_same, training_identit
 from grlora.storage import Folder
 
 
-def claim(config: Config, folder: Folder) -> dict[str, str]:
-    """Check the run, and mark the folder as its own. Returns the digests of its data and weights."""
-    inputs = check(config)
+def claim(config: Config, inputs: dict[str, str], folder: Folder) -> str:
+    """Mark the folder as this run's, or check that it already is. Returns the run's id."""
     identity = training_identity(config, inputs) | head_identity(config)
-    if folder.has("run.json"):
-        require_same(folder.read_versioned("run.json", FORMAT)["settings"], identity, folder)
-    else:
+    if not folder.has("run.json"):
         folder.require_empty()
-        folder.write_json("run.json", {"format": FORMAT, "settings": identity})
-    return inputs
+        folder.write_json("run.json", {"format": FORMAT, "id": uuid.uuid4().hex, "settings": identity})
+    stored = folder.read_versioned("run.json", FORMAT)
+    require_same(stored["settings"], identity, folder)
+    return str(stored["id"])
 
 
 def run_single(
     config: Config, folder: Folder, device: torch.device
 ) -> Generator[Progress | Report, None, None]:
-    inputs = distributed.from_first(lambda: claim(config, folder))
+    inputs = check(config)
+    distributed.from_first(lambda: claim(config, inputs, folder))
     for event in run([config], folder, device):
         if isinstance(event, Report) and event.done == event.tasks and distributed.rank() == 0:
             export_model(folder, head_key(config), event.results[0], inputs["weights"], folder / "model")

@@ -1,0 +1,200 @@
+"""Accuracy for each setting, the answer to the study's question, and the runs that did not finish."""
+
+import json
+from functools import cache
+from importlib.resources import files
+
+import pandas as pd
+from grlora_analysis.data import Study, column, describe, finished, unfinished_note
+from grlora_analysis.output import Section, Table, writer
+from grlora_analysis.stats import paired, spread
+
+from grlora.cli import run_analysis
+
+MOST_TRIALS = 15
+ACCURACIES = {
+    "Val last": "val_last",
+    "Test last": "test_last",
+    "Test average": "test_average",
+    "BWT": "test_bwt",
+    "Ω new": "test_omega_new",
+}
+PAIRED_NOTE = "Δ is the mean paired difference by seed. Its intervals hold together with 95% confidence."
+
+
+@cache
+def _published() -> dict[tuple[str, str, str], str]:
+    with files("grlora_analysis").joinpath("published.csv").open() as stream:
+        return {
+            (row.preset, row.method, row.changed): f"{row.last:.2f} ({row.source})"
+            for row in pd.read_csv(stream).itertuples()
+        }
+
+
+def published(study: Study, runs: pd.DataFrame) -> str:
+    """The paper's last accuracy, if these runs follow its protocol apart from the images held out."""
+    changed = json.loads(runs["changed"].iloc[0])
+    if (
+        "data.validation" not in study.definition["set"]
+        and "data.validation" not in study.description["keys"]
+    ):
+        changed.pop("data.validation", None)
+    return _published().get(
+        (study.definition["preset"], runs["method"].iloc[0], json.dumps(changed, sort_keys=True)), ""
+    )
+
+
+def by_seed(runs: pd.DataFrame, metric: str = "test_last") -> pd.Series:
+    return finished(runs).set_index("seed")[metric]
+
+
+def best_by_validation(settings: list[pd.DataFrame]) -> pd.DataFrame | None:
+    done = [runs for runs in settings if len(column(runs, "val_last"))]
+    return max(done, key=lambda runs: (len(finished(runs)), column(runs, "val_last").mean()), default=None)
+
+
+def _reference(study: Study, settings: list[pd.DataFrame], runs: pd.DataFrame) -> pd.DataFrame | None:
+    """What a setting is compared with: its search's default, or in a grid the default or else the best."""
+    if study.is_adaptive:
+        same = (each for each in settings if each["variant"].iloc[0] == runs["variant"].iloc[0])
+        return next((each for each in same if each["role"].iloc[0] == "default"), None)
+    defaults = (each for each in settings if each["setting"].iloc[0] == study.description["default_setting"])
+    return next((each for each in defaults if len(finished(each))), best_by_validation(settings))
+
+
+def settings_table(study: Study) -> Table:
+    settings, lines = list(study.settings()), []
+    shared = _reference(study, settings, settings[0]) if settings else None
+    comparisons = max(1, len(settings) - (len(study.description["variants"]) if study.is_adaptive else 1))
+    for runs in settings:
+        reference = _reference(study, settings, runs) if study.is_adaptive else shared
+        difference, verdict = None, "reference" if reference is runs else ""
+        if reference is not None and reference is not runs and len(finished(runs)):
+            difference = paired(by_seed(runs), by_seed(reference), comparisons)
+            verdict = difference.verdict
+        accuracies = [spread(column(runs, name)) for name in ACCURACIES.values()]
+        lines.append(
+            [
+                runs["label"].iloc[0],
+                len(finished(runs)),
+                *accuracies,
+                difference,
+                verdict,
+                published(study, runs),
+                unfinished_note(runs),
+            ]
+        )
+    title = "Confirmation on fresh seeds" if study.is_adaptive else "Accuracy"
+    header = ["Setting", "n", *ACCURACIES, "Δ test last", "Verdict", "Published last", "Not finished"]
+    return Table("results", f"{title} (%, mean ± std over seeds)", header, lines, note=PAIRED_NOTE)
+
+
+def trials_table(study: Study) -> Table:
+    """A search's best trials. Test figures are left out, because nothing may be chosen by them."""
+    searched = finished(study.runs[study.runs["stage"] == "search"])
+    settings = (
+        [runs for _, runs in searched.groupby(["variant", "setting"], sort=False)] if len(searched) else []
+    )
+    settings.sort(key=lambda runs: (-len(runs), -runs["val_last"].mean()))
+    best_heads = {runs["label"].iloc[0]: runs for runs in reversed(settings)}
+    keys, lines = (
+        [
+            key
+            for key in study.description["keys"]
+            if any(key in study.varied(v) for v in study.description["variants"])
+        ],
+        [],
+    )
+    for runs in [runs for runs in settings if best_heads[runs["label"].iloc[0]] is runs][:MOST_TRIALS]:
+        row = runs.iloc[0]
+        values = ["" if key in row["unread"].split(",") else describe(row[key]) for key in keys]
+        lines.append([row["label"], *values, spread(runs["val_last"])])
+    note = (
+        "Each trial is shown with its best head setting. An empty cell is a key that the trial does not read."
+    )
+    return Table(
+        "trials", "The best trials, by validation accuracy", ["Trial", *keys, "Val last"], lines, note=note
+    )
+
+
+def unfinished_table(study: Study) -> Table:
+    rows = study.runs[study.runs["status"].isin(["pruned", "failed"])]
+    lines = (
+        [
+            [
+                row["label"],
+                row["status"],
+                row["error"],
+                row["seed"],
+                row.get("tasks_done") and describe(row["tasks_done"]),
+                row.get("val_reached"),
+            ]
+            for row in (rows.sort_values("val_reached", ascending=False) if "val_reached" in rows else rows)
+            .drop_duplicates(["label", "seed", "status"])
+            .sort_index()
+            .to_dict("records")
+        ]
+        if len(rows)
+        else []
+    )
+    header = ["Setting", "Status", "Cause", "Seed", "Tasks done", "Val then"]
+    return Table("unfinished", "Pruned and failed runs", header, lines, 3, "No mean takes these in.")
+
+
+def _figure(runs: pd.DataFrame, metric: str) -> str:
+    mean, std, n = spread(column(runs, metric))
+    return f"{mean:.2f} ± {std:.2f}" if n > 1 else f"{mean:.2f}"
+
+
+def _grid_answer(study: Study, table: Table) -> str:
+    settings = list(study.settings())
+    if (best := best_by_validation(settings)) is None:
+        return "No run has finished."
+    answer = f"Best by validation: {best['label'].iloc[0]}, with a last test accuracy of {_figure(best, 'test_last')} over {len(finished(best))} seed(s)."
+    if "Verdict" not in table.header or len(settings) == 1:
+        return answer
+    verdicts: dict[str, list[str]] = {}
+    for row in table.rows:
+        verdicts.setdefault(row[table.header.index("Verdict")], []).append(row[0])
+    reference = verdicts["reference"][0]
+    clear = [
+        f"{'; '.join(labels) if len(labels) <= 3 else f'{len(labels)} settings'} {'is' if len(labels) == 1 else 'are'} {verdict}"
+        for verdict in ("better", "worse")
+        if (labels := verdicts.get(verdict))
+    ]
+    if clear:
+        return f"{answer} Against {reference}, {' and '.join(clear)}" + (
+            ". The rest are within noise." if "within noise" in verdicts else "."
+        )
+    if "within noise" in verdicts:
+        return f"{answer} Every difference from {reference} is within noise at this number of seeds."
+    return f"{answer} Run more seeds to tell differences from noise."
+
+
+def _search_answer(study: Study) -> str:
+    settings, answers = list(study.settings()), []
+    comparisons = max(1, len(settings) - len(study.description["variants"]))
+    for best in (runs for runs in settings if runs["role"].iloc[0] == "best" and len(finished(runs))):
+        default = _reference(study, settings, best)
+        if default is not None and len(finished(default)):
+            difference = paired(by_seed(best), by_seed(default), comparisons)
+            outcome = {"better": "beat", "worse": "did worse than"}.get(
+                difference.verdict, "did not clearly beat"
+            )
+            answers.append(
+                f"The search{best['variant'].iloc[0] and ' for ' + best['variant'].iloc[0]} {outcome} the defaults on fresh seeds: "
+                f"{_figure(best, 'test_last')} against {_figure(default, 'test_last')}, a difference of {difference} ({difference.verdict})."
+            )
+    return " ".join(answers) or "The search has no confirmed result yet."
+
+
+def results(study: Study) -> Section:
+    table = settings_table(study)
+    answer = _search_answer(study) if study.is_adaptive else _grid_answer(study, table)
+    if left := int(study.rows["status"].isin(["pending", "running"]).sum()):
+        answer = f"So far, with {left} row(s) still to finish: {answer}"
+    return Section("Results", [table, trials_table(study), unfinished_table(study)], answer=answer)
+
+
+if __name__ == "__main__":
+    run_analysis(writer(results), __doc__)

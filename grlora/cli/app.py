@@ -1,0 +1,197 @@
+"""Commands and their options."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from grlora.errors import DivergedError, InputError, explain, redact
+
+Preset = Annotated[str | None, Option(metavar="NAME", help="A named set of settings. The default is quick.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
+]
+Output = Annotated[
+    str | None, Option(metavar="DIR", help="A folder or an s3:// URI. The same one again resumes.")
+]
+Workers = Annotated[int, Option(min=1, max=1024, metavar="N", help="DDP workers for each run.")]
+Gpus = Annotated[
+    float | None, Option(metavar="X", help="From 0 to 1. By default, GPUs are used if there are any.")
+]
+Concurrent = Annotated[int | None, Option(min=1, metavar="N", help="The most runs at a time.")]
+Address = Annotated[
+    str | None, Option("--address", metavar="ADDRESS", help="A Ray cluster. RAY_ADDRESS works too.")
+]
+DryRun = Annotated[bool, Option("--dry-run", help="List the runs and estimate their time and disk.")]
+Sources = Annotated[
+    list[str], Argument(metavar="STUDY...", help="Study folders, or ids of their MLflow parent runs.")
+]
+Destination = Annotated[
+    str | None, Option(metavar="DIR", help="The default is the study's folder, or else ./report.")
+]
+
+
+def _new_app(help: str | None = None) -> typer.Typer:
+    return typer.Typer(
+        help=help,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+app = _new_app("Hyperparameter and scaling studies in continual learning.")
+
+
+@app.command()
+def study(
+    name: Annotated[
+        str, Argument(metavar="NAME|FILE.yaml", help="Such as rank_sweep, or your own study file.")
+    ],
+    preset: Preset = None,
+    assignments: Assignments = None,
+    space: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUES", help="Vary a setting: lora.rank=[1,5]. Repeatable.")
+    ] = None,
+    seeds: Annotated[str | None, Option(metavar="A,B", help="The seeds to run.")] = None,
+    trials: Annotated[int | None, Option(metavar="N", help="A search's budget, in trainings.")] = None,
+    hours: Annotated[float | None, Option(metavar="H", help="A search's budget, in hours.")] = None,
+    output: Output = None,
+    workers: Workers = 1,
+    gpus_per_worker: Gpus = None,
+    max_concurrent: Concurrent = None,
+    address: Address = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Run a study under Ray Tune, and write its tables and report."""
+    from grlora.config.files import parse_assignments, parse_axes
+
+    settings, varied = parse_assignments(assignments or []), parse_axes(space or [])
+    listed = seeds and seeds.strip("[]").replace(",", " ").split()
+    options = {"preset": preset, "seeds": listed, "trials": trials, "hours": hours}
+    from grlora.cli import running
+
+    placement = running.Placement(workers, gpus_per_worker, max_concurrent, address)
+    running.study(
+        name,
+        {k: v for k, v in options.items() if v is not None},
+        settings,
+        varied,
+        output,
+        placement,
+        dry_run,
+    )
+
+
+@app.command()
+def train(
+    file: Annotated[
+        Path | None,
+        Argument(metavar="[FILE.yaml]", help="Settings to start from, such as a study's best.yaml."),
+    ] = None,
+    preset: Preset = None,
+    assignments: Assignments = None,
+    output: Output = None,
+    workers: Workers = 1,
+    gpus_per_worker: Gpus = None,
+    max_concurrent: Annotated[int | None, Option(min=1, hidden=True)] = None,
+    address: Address = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Train one run. It starts Ray only for --workers or --address."""
+    from grlora.config.files import parse_assignments, read_settings
+
+    stored_preset, settings = read_settings(file) if file else (None, {})
+    settings |= parse_assignments(assignments or [])
+    from grlora.cli import running
+
+    running.train(
+        preset or stored_preset,
+        settings,
+        output,
+        running.Placement(workers, gpus_per_worker, 1, address),
+        dry_run,
+    )
+
+
+def _analyse(write: Callable[..., Any], sources: list[str], output: str | None) -> None:
+    from grlora.cli.display import shortened, show_summary
+    from grlora.storage import Folder
+    from grlora.study.files import mlflow_run_id, read_study
+
+    folder = Folder.at(
+        output or (sources[0] if len(sources) == 1 and not mlflow_run_id(sources[0]) else "report")
+    )
+    show_summary(write([read_study(source) for source in sources], folder))
+    print(f"\nWritten to {shortened(folder)}")
+
+
+@app.command()
+def report(sources: Sources, output: Destination = None) -> None:
+    """Write every table and figure, and report.html, for one study or several."""
+    from grlora.study.files import write_report
+
+    _analyse(write_report, sources, output)
+
+
+@app.command()
+def predict(
+    model: Annotated[str, Argument(help="A run's or a study's model folder.")],
+    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Images, or folders of them.")],
+    task: Annotated[int | None, Option(metavar="N", help="The images' task, for a small net.")] = None,
+    weights: Annotated[
+        str | None, Option(metavar="FILE", help="A local copy of the backbone's weights.")
+    ] = None,
+) -> None:
+    """Print path, label and confidence as CSV."""
+    from grlora.cli.predicting import print_predictions
+
+    print_predictions(model, paths, task, weights)
+
+
+@app.command()
+def ui(port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
+    """Serve a lean MLflow UI on loopback."""
+    from grlora.tracking import serve_ui, tracking_uri
+
+    if tracking_uri().startswith(("http://", "https://")):
+        raise InputError(f"MLFLOW_TRACKING_URI is a server, which has its own UI: {tracking_uri()}")
+    print(f"MLflow is starting at http://127.0.0.1:{port}. Stop it with Ctrl-C.", flush=True)
+    serve_ui(port)
+
+
+def _run(command: typer.Typer, arguments: list[str] | None = None) -> None:
+    try:
+        command(arguments)
+    except InputError as error:
+        print(f"Error: {redact(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except (DivergedError, OSError) as error:
+        print(f"Error: {explain(error)}", file=sys.stderr)
+        sys.exit(1)
+
+
+def main() -> None:
+    _run(app)
+
+
+def run_script(name: str) -> None:
+    """The body of a script in studies/."""
+    command = _new_app()
+    command.command()(study)
+    _run(command, [name, *sys.argv[1:]])
+
+
+def run_analysis(write: Callable[..., Any], help: str | None) -> None:
+    """The body of a script in analysis/. `write` takes the studies and the output folder."""
+    command = _new_app()
+
+    @command.command(help=help)
+    def analyse(sources: Sources, output: Destination = None) -> None:
+        _analyse(write, sources, output)
+
+    _run(command)

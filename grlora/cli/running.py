@@ -1,0 +1,154 @@
+"""The commands that train."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from grlora.cli.display import Display, duration, shortened, show_summary, show_table
+from grlora.config import Config
+from grlora.errors import redact
+from grlora.loop.result import flat_metrics
+from grlora.settings import DEFAULT_PRESET, check, short_hash, single_config
+from grlora.storage import Folder
+from grlora.study.cluster import Allocation, Placement, allocate, local_nodes
+from grlora.study.definition import load_definition
+from grlora.study.estimate import Estimator
+from grlora.study.plan import Plan
+from grlora.study.runner import Ending, allocation_for, run_once, run_study
+from grlora.tracking import tracking_uri
+
+MOST_LISTED = 100
+
+
+def _default_output(name: str, preset: str, settings: dict[str, Any]) -> str:
+    return f"runs/{name}-{preset}" + (
+        f"-{short_hash(repr(sorted(settings.items())))[:6]}" if settings else ""
+    )
+
+
+@contextmanager
+def _resumable(title: str) -> Iterator[Display]:
+    try:
+        with Display(title) as display:
+            yield display
+    except KeyboardInterrupt:
+        print("Stopped. The same command continues from here.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _show_files(folder: Folder, names: list[str], ending: Ending) -> None:
+    print(f"\nFiles:  {shortened(folder)}  ({', '.join(name for name in names if folder.has(name))})")
+    uri = redact(tracking_uri())
+    if ending.tracking_error:
+        print(f"MLflow at {uri} is not up to date: {ending.tracking_error}\nThe same command fills it in.")
+    else:
+        print(
+            f"MLflow: {uri}"
+            if uri.startswith("http")
+            else "MLflow: run `grlora ui` here, and open http://127.0.0.1:5000"
+        )
+
+
+def _show_estimate(trainings: list[list[Config]], count: float, workers: int, allocation: Allocation) -> None:
+    """`trainings` stand for `count` like them."""
+    print(f"\nUp to {allocation.concurrent} at a time, with {workers} worker(s) of {allocation} each.")
+    if not trainings:
+        return
+    device = torch.device("cuda:0" if allocation.gpus else "cpu")
+    torch.set_num_threads(allocation.threads)
+    estimator = Estimator(device)
+    sample = trainings[:: -(-len(trainings) // MOST_LISTED)]
+    seconds, stored = (
+        count * sum(column) / len(sample) for column in zip(*map(estimator.cost, sample), strict=True)
+    )
+    print(
+        f"About {duration(seconds / workers / min(allocation.concurrent, count))} and {stored / 1e6:,.0f} MB of checkpoints, "
+        "from a short measurement on this machine. Start-up adds to that; pruning and early stopping save."
+    )
+
+
+def _dry_run(plan: Plan, placement: Placement) -> None:
+    definition, pending = plan.definition, plan.pending()
+    if definition.is_adaptive:
+        show_table(
+            ["variant", "key", "values"],
+            [(name, *axis) for name, space in definition.spaces.items() for axis in space.items()],
+            3,
+        )
+    else:
+        show_table(
+            ["row", "status", "setting"],
+            [(row.number, row.status, row.label) for row in plan.rows[:MOST_LISTED]],
+            3,
+        )
+    count = len(pending) + plan.trainings_to_come()
+    print(
+        f"\n{len(plan.rows)} rows so far; " if definition.is_adaptive else f"\n{len(plan.rows)} rows; ",
+        end="",
+    )
+    print(
+        f"{count:.0f} trainings to run"
+        + (f", or as many as {definition.hours:g} hours allow." if definition.hours else ".")
+    )
+    trainings = [[row.config for row in rows] for rows in pending]
+    if definition.is_adaptive:
+        trainings = [[row.config] * definition.heads_per_trial for row in plan.examples]
+    _show_estimate(trainings, count, placement.workers, allocation_for(plan, placement))
+
+
+def study(
+    name: str,
+    options: dict[str, Any],
+    settings: dict[str, Any],
+    space: dict[str, Any],
+    output: str | None,
+    placement: Placement,
+    dry_run: bool,
+) -> None:
+    definition = load_definition(name, options, settings, space)
+    output = output or _default_output(definition.name, definition.preset, settings)
+    if dry_run:
+        _dry_run(Plan(definition, Folder.at(output)), placement)
+        return
+    with _resumable(f"{definition.name} on {definition.preset}") as display:
+        ending = run_study(definition, output, placement, display)
+    show_summary(ending.outcome)
+    _show_files(Folder.at(output), ["report.html", "tables", "results.parquet", "best.yaml", "model"], ending)
+    if ending.failures:
+        print(f"{ending.failures} run(s) failed. The same command tries them again.", file=sys.stderr)
+        sys.exit(1)
+
+
+def train(
+    preset: str | None, settings: dict[str, Any], output: str | None, placement: Placement, dry_run: bool
+) -> None:
+    preset = preset or DEFAULT_PRESET
+    config = single_config(preset, settings)
+    if dry_run:
+        check(config)
+        _show_estimate(
+            [[config]],
+            1,
+            placement.workers,
+            allocate(placement, local_nodes(placement.workers), placement.workers, False),
+        )
+        return
+    output, name = output or _default_output(config.method, preset, settings), f"{config.method} on {preset}"
+    with _resumable(name) as display:
+        ending = run_once(config, name, output, placement, display)
+    metrics = flat_metrics(ending.outcome)
+    shown = (
+        "val_last",
+        "test_last",
+        "test_average",
+        "test_bwt",
+        "test_omega_new",
+        "passes_per_image",
+        "seconds_total",
+    )
+    print()
+    show_table(["metric", "value"], [(key, f"{metrics[key]:.2f}") for key in shown if key in metrics])
+    _show_files(Folder.at(output), ["result.json", "model"], ending)

@@ -1,0 +1,1 @@
+"""Studies: many runs under Ray Tune, recorded in one folder."""

@@ -1,0 +1,222 @@
+"""A study file: what is fixed, what is varied, and how it is searched."""
+
+import math
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from grlora.config import FIELDS, Config
+from grlora.config.files import load_preset, read_yaml, yaml_files
+from grlora.config.schema import flatten
+from grlora.errors import InputError, unknown
+from grlora.methods import method_class
+from grlora.settings import DEFAULT_PRESET
+
+MAX_ROWS = 10_000
+WORKERS = "workers"  # Not a setting, but a scaling study can vary it.
+
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Range(Strict):
+    low: int | float
+    high: int | float
+    log: bool = False
+
+
+Space = dict[str, list[Any] | Range]
+
+
+class Confirm(Strict):
+    top: int = Field(3, ge=1)
+    seeds: list[Seed] | None = Field(None, min_length=1)
+    disjoint_classes: bool = False
+
+
+class Definition(Strict):
+    name: str
+    question: str = ""
+    preset: str = DEFAULT_PRESET
+    set: dict[str, Any] = {}
+    space: dict[str, Any] = {}
+    variants: dict[str, dict[str, Any]] = {}
+    seeds: list[Seed] = Field([1993], min_length=1)
+    search: Literal["grid", "random", "tpe"] = "grid"
+    trials: int | None = Field(None, ge=1, le=MAX_ROWS)
+    hours: float | None = Field(None, gt=0)
+    heads_per_trial: int = Field(4, ge=1, le=64)
+    prune: bool = False
+    confirm: Confirm = Confirm()
+    timed: bool = False
+    keep_gb: float = Field(20, ge=0)
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.search != "grid"
+
+    @property
+    def spaces(self) -> dict[str, Space]:
+        """Each variant's whole space. A study without variants has one, with no name."""
+        return {name: self.space | space for name, space in (self.variants or {"": {}}).items()}
+
+    @property
+    def fresh_seeds(self) -> list[int]:
+        start = 1 if max(self.seeds) > 2**31 else max(self.seeds) + 1
+        return (
+            self.confirm.seeds
+            or [seed for seed in range(start, start + MAX_ROWS) if seed not in self.seeds][:3]
+        )
+
+
+def builtin_studies() -> dict[str, Traversable]:
+    return {
+        name: file
+        for point in entry_points(group="grlora.search_spaces")
+        for name, file in yaml_files(point.module).items()
+    }
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key != WORKERS:
+        return Config.from_flat({key: value}).flat()[key]
+    if type(value) is not int or value < 1:
+        raise InputError(f"workers={value!r} must be a whole number, at least 1.")
+    return value
+
+
+def _axis(key: str, given: Any) -> list[Any] | Range:
+    if key == "seed":
+        raise InputError("List seeds under 'seeds', not in the space.")
+    if not isinstance(given, Mapping):
+        values = [_checked(key, value) for value in (given if isinstance(given, list) else [given])]
+        if not values or len(values) > MAX_ROWS:
+            raise InputError(f"{key} must list from 1 to {MAX_ROWS} values.")
+        return list({repr(value): value for value in values}.values())
+    bounds = _validated(Range, given, key)
+    low, high = _checked(key, bounds.low), _checked(key, bounds.high)
+    if isinstance(low, str) or not low < high or (bounds.log and low <= 0):
+        raise InputError(f"{key}: a range needs numbers with low < high, and with log: true, low > 0.")
+    return Range(low=low, high=high, log=bounds.log)
+
+
+def parse_space(given: Mapping[str, Any], prefix: str = "") -> Space:
+    space: Space = {}
+    for name, value in given.items():
+        key = f"{prefix}{name}"
+        is_section = isinstance(value, Mapping) and any(field.startswith(f"{key}.") for field in FIELDS)
+        inner = parse_space(value, f"{key}.") if is_section else {key: _axis(key, value)}
+        if repeated := space.keys() & inner.keys():
+            raise InputError(f"{repeated.pop()} is given twice. Keep one.")
+        space |= inner
+    return space
+
+
+def _validated(model: type[Strict], values: Mapping[str, Any], origin: str) -> Any:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        where = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            if where in FIELDS:
+                raise InputError(f"{origin}: {where} is a setting. Put it under 'set' or 'space'.") from None
+            known = [
+                *model.model_fields,
+                *(f"confirm.{name}" for name in Confirm.model_fields if model is Definition),
+            ]
+            raise unknown(f"key in {origin}:", where, known) from None
+        raise InputError(f"{origin}: {where}: {problem['msg']}.") from None
+
+
+def _read(study: str) -> dict[str, Any]:
+    known = builtin_studies()
+    if study in known:
+        return {"name": study} | read_yaml(known[study])
+    if not Path(study).exists() and Path(study).suffix.lower() not in (".yaml", ".yml"):
+        raise unknown("study", study, known)
+    return {"name": Path(study).stem} | read_yaml(Path(study))
+
+
+def load_definition(
+    study: str, options: Mapping[str, Any], settings: Mapping[str, Any], space: Mapping[str, Any]
+) -> Definition:
+    """A built-in study or a file, under the command line's `options`, `--set` and `--space`."""
+    content, settings = _read(study), dict(settings)
+    if "seed" in settings:
+        options = {**options, "seeds": [settings.pop("seed")]}
+    special = content.pop("when", {})
+    if not isinstance(special, dict) or not all(isinstance(each, dict) for each in special.values()):
+        raise InputError(f"{study}: 'when' must map presets or method families to parts of a study file.")
+    base = _validated(Definition, content | dict(options), study)
+    method = Config.from_flat(load_preset(base.preset).settings | flatten(base.set) | settings).method
+    for condition in (method_class(method).family, base.preset):
+        content |= special.get(condition, {})
+    definition: Definition = _validated(Definition, content | dict(options), study)
+
+    fixed, varied = flatten(definition.set), parse_space(space)
+    if "seed" in fixed:
+        raise InputError(f"{study}: list seeds under 'seeds', not under 'set'.")
+    own = parse_space(definition.space)
+    if both := (fixed.keys() & own.keys()) | (settings.keys() & varied.keys()):
+        raise InputError(f"{both.pop()} is both set and varied. Keep one.")
+    variants = {name: parse_space(each) for name, each in definition.variants.items()}
+    definition.set = {key: value for key, value in fixed.items() if key not in varied} | settings
+    definition.space = {key: axis for key, axis in own.items() if key not in settings} | varied
+    definition.variants = _overridden(variants, settings, varied, definition.space)
+    definition.seeds = list(dict.fromkeys(definition.seeds))
+    _check_search(definition)
+    return definition
+
+
+def _overridden(
+    variants: dict[str, Space], settings: Mapping[str, Any], varied: Space, shared: Space
+) -> dict[str, Any]:
+    """The command line pins or replaces what a variant varies, but cannot change what its name stands for."""
+    for key in varied:
+        if any(key in space for space in variants.values()):
+            del shared[key]
+    for name, space in variants.items():
+        for key in space.keys() & {*settings, *varied}:
+            if isinstance(axis := space[key], list) and len(axis) == 1:
+                raise InputError(
+                    f"{key} defines the variant {name!r}. To change it, write a study file of your own."
+                )
+    return {
+        name: {key: varied.get(key, axis) for key, axis in space.items() if key not in settings}
+        for name, space in variants.items()
+    }
+
+
+def _check_search(definition: Definition) -> None:
+    if definition.is_adaptive:
+        if not (definition.trials or definition.hours):
+            raise InputError(f"search: {definition.search} needs a budget. Give trials or hours.")
+        if reused := set(definition.fresh_seeds) & set(definition.seeds):
+            raise InputError(f"confirm.seeds must be fresh, but {reused.pop()} is among the search's seeds.")
+        return
+    if unused := definition.model_fields_set & {"trials", "hours", "heads_per_trial", "confirm"}:
+        raise InputError(
+            f"'{unused.pop()}' has no effect on a grid. Remove it, or use search: random or tpe."
+        )
+    rows = 0
+    for space in definition.spaces.values():
+        for key, axis in space.items():
+            if isinstance(axis, Range):
+                raise InputError(
+                    f"{key} is a range, which a grid cannot cover. List its values, or use search: tpe."
+                )
+        rows += len(definition.seeds) * math.prod(
+            len(axis) for axis in space.values() if isinstance(axis, list)
+        )
+    if rows > MAX_ROWS:
+        raise InputError(
+            f"The grid has {rows:,} rows, and the limit is {MAX_ROWS:,}. List fewer values, or use search: tpe."
+        )

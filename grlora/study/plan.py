@@ -1,0 +1,106 @@
+"""Which rows a study has, and which it gains next."""
+
+from dataclasses import replace
+
+from grlora.errors import InputError
+from grlora.storage import Folder
+from grlora.study.definition import WORKERS, Definition
+from grlora.study.record import Record
+from grlora.study.rows import Row, RowMaker, grouped
+from grlora.study.search import Search, contains
+
+
+class Plan:
+    """Making one checks the whole study against its folder, and writes nothing."""
+
+    def __init__(self, definition: Definition, folder: Folder) -> None:
+        self.definition, self.maker = definition, RowMaker(definition)
+        self.searches = [
+            Search(self.maker, variant) for variant in definition.spaces if definition.is_adaptive
+        ]
+        # A search's rows are not known yet, so it is checked and sized on its corners.
+        self.examples = self.maker.corners() if self.searches else self.maker.grid()
+        self._folder, self._is_confirming = folder, not self.searches
+        self.reload()
+
+    def reload(self) -> None:
+        self.record = Record(self._folder, self.maker)
+        self.record.extend(
+            self._searched_again() if self.searches else [replace(row) for row in self.examples]
+        )
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.record.rows
+
+    def most_workers(self, default: int) -> int:
+        return max(row.values.get(WORKERS, default) for row in self.examples)
+
+    def _searched_again(self) -> list[Row]:
+        """The stored trials under today's definition, which may have more seeds."""
+        rows = []
+        stored = [row for row in self.rows if row.stage == "search"]
+        for first, *_ in grouped(stored, "variant", "trial", "setting"):
+            space = self.definition.spaces.get(first.variant, {})
+            for key, value in first.values.items():
+                if not contains(space.get(key), value):
+                    raise InputError(
+                        f"{self.record.folder} has tried {key}={value}, which is outside this space. "
+                        "Widen the space, or choose a new --output."
+                    )
+            rows += [
+                self.maker.row(first.variant, first.values, seed, "search", trial=first.trial)
+                for seed in self.definition.seeds
+            ]
+        return rows
+
+    def _open_searches(self) -> list[tuple[int, Search]]:
+        """Those with budget left, each with its number of trials so far."""
+        definition = self.definition
+        if definition.hours and self.record.seconds > 3600 * definition.hours:
+            return []
+        counted = [(len({row.trial for row in search.own(self.rows)}), search) for search in self.searches]
+        return [
+            (count, search)
+            for count, search in counted
+            if not search.is_exhausted and count < (definition.trials or count + 1)
+        ]
+
+    def grow(self) -> bool:
+        """Add the next trial's rows, or the confirmation runs once the search has ended. Returns whether it did."""
+        while searches := self._open_searches():
+            if rows := min(searches, key=lambda each: each[0])[1].next_trial(self.rows):
+                self.record.adopt(rows, [])
+                self.record.save(rows)
+                return True
+        if self._is_confirming or any(
+            row.status in ("pending", "running") for row in self.rows if row.stage == "search"
+        ):
+            return False
+        self._is_confirming = True
+        wanted = [row for search in self.searches for row in search.confirmations(self.rows)]
+        for row in self.record.adopt(wanted, [row for row in self.rows if row.stage == "confirmation"]):
+            row.role = "superseded"  # The search has since been extended, and found better.
+            row.status = "pending" if row.status == "running" else row.status
+        self.record.save(row for row in self.rows if row.stage == "confirmation")
+        return True
+
+    def pending(self) -> list[list[Row]]:
+        """The rows of each training that has work left."""
+        is_due = lambda row: row.stage != "confirmation" or self._is_confirming  # noqa: E731
+        return grouped((row for row in self.rows if row.status == "pending" and is_due(row)), "training")
+
+    def trainings_to_come(self) -> float:
+        """How many are not rows yet. An estimate, when the budget is in hours."""
+        if self._is_confirming:
+            return 0
+        definition, trials = self.definition, 0.0
+        for count, _ in self._open_searches():
+            by_time = (
+                count * 3600 * definition.hours / max(self.record.seconds, 1)
+                if definition.hours
+                else float("inf")
+            )
+            trials += max(1, min(definition.trials or by_time, by_time) - count)
+        confirmations = len(self.searches) * (definition.confirm.top + 1) * len(definition.fresh_seeds)
+        return trials * len(definition.seeds) + confirmations

@@ -1,0 +1,183 @@
+"""A study's folder: its rows, and the tables that analysis reads."""
+
+import dataclasses
+import io
+import json
+import uuid
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import yaml
+
+from grlora.errors import InputError
+from grlora.loop.result import curve_points, flat_metrics
+from grlora.settings import effective, require_same, resolve
+from grlora.storage import Folder
+from grlora.study.definition import WORKERS, Definition
+from grlora.study.files import CURVES, FORMAT, RESULTS, STUDY
+from grlora.study.rows import Row, RowMaker, grouped
+
+# Changing these does not take a run off its paper's protocol.
+INCIDENTAL = ("seed", "method", "data.path", "eval.every", "train.compile", "train.precision")
+
+
+def _parquet(table: pd.DataFrame) -> bytes:
+    buffer = io.BytesIO()
+    table.to_parquet(buffer, index=False)
+    return buffer.getvalue()
+
+
+class Record:
+    def __init__(self, folder: Folder, maker: RowMaker) -> None:
+        self.folder, self.maker, self.definition = folder, maker, maker.definition
+        self.rows: list[Row] = []
+        self.owner, self.seconds = uuid.uuid4().hex, 0.0
+        self._described: dict[int, tuple[object, dict[str, Any]]] = {}
+        if folder.has(STUDY):
+            stored = folder.read_versioned(STUDY, FORMAT)
+            self.owner, self.seconds = stored["id"], stored["seconds"]
+            require_same(
+                self._procedure(stored["definition"]), self._procedure(self.definition.model_dump()), folder
+            )
+            rows = folder / "rows"
+            self.rows = sorted(
+                (Row(**rows.read_json(name)) for name in rows.names()), key=lambda row: row.number
+            )
+        else:
+            folder.require_empty()
+
+    @staticmethod
+    def _procedure(definition: dict[str, Any]) -> dict[str, Any]:
+        keys = ("search", "prune", "timed")
+        return {key: definition[key] for key in keys} | {
+            "disjoint_classes": definition["confirm"]["disjoint_classes"]
+        }
+
+    def adopt(self, wanted: list[Row], stored: list[Row]) -> list[Row]:
+        """Give each wanted row the state of its stored twin, or a new number. Returns stored rows with no twin."""
+        twins = {(same[0].variant, same[0].run): same for same in grouped(stored, "variant", "run")}
+        by_number = {row.number: row for row in self.rows}
+        last = max(by_number, default=0)
+        for row in wanted:
+            if candidates := twins.get((row.variant, row.run)):
+                old = candidates.pop(0)
+                row.number, row.result = old.number, old.result
+                if old.status in ("finished", "pruned"):  # Failed rows are tried again.
+                    row.status, row.version, row.settings = old.status, old.version, old.settings
+            else:
+                row.number = last = last + 1
+            by_number[row.number] = row
+        self.rows = sorted(by_number.values(), key=lambda row: row.number)
+        return [row for left in twins.values() for row in left]
+
+    def extend(self, wanted: list[Row]) -> None:
+        """Continue with `wanted`, which must include all that the folder has begun."""
+        for lost in self.adopt(wanted, [row for row in self.rows if row.stage != "confirmation"]):
+            nearest = min(
+                wanted, key=lambda row: sum(row.identity.get(k) != v for k, v in lost.identity.items())
+            )
+            require_same(
+                lost.identity | {"variant": lost.variant},
+                nearest.identity | {"variant": nearest.variant},
+                self.folder,
+            )
+            raise InputError(
+                f"{self.folder} holds {lost.label}, which this study lacks. Choose a new --output."
+            )
+
+    def save(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            (self.folder / "rows").write_json(f"{row.number:05d}.json", dataclasses.asdict(row), indent=None)
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(key for space in self.definition.spaces.values() for key in space))
+
+    @cached_property
+    def _default_setting(self) -> str | None:
+        """The setting that the study would run if it varied nothing."""
+        try:
+            return self.maker.row("", self.maker.fixed_values(None), self.definition.seeds[0], "grid").setting
+        except InputError:  # It need not be able to run.
+            return None
+
+    def write_description(self) -> None:
+        definition, maker = self.definition, self.maker
+        variants = {}
+        for name, space in definition.spaces.items():
+            fixed = maker.fixed_values(name)
+            defaults = maker.config(fixed, definition.seeds[0], "grid").flat() | {WORKERS: 1}
+            variants[name] = {"defaults": {key: defaults[key] for key in space if key not in fixed}}
+        description = {"format": FORMAT, "id": self.owner, "seconds": self.seconds, "keys": self.keys}
+        description["default_setting"] = self._default_setting
+        self.folder.write_json(
+            STUDY, description | {"variants": variants, "definition": definition.model_dump()}
+        )
+
+    def _describe(self, row: Row) -> dict[str, Any]:
+        """The columns that do not change as the row runs."""
+        if self._described.get(row.number, (None,))[0] is not row:
+            preset = effective(resolve(self.definition.preset, {"method": row.config.method}))
+            changed = {k: v for k, v in row.settings.items() if k not in INCIDENTAL and preset.get(k) != v}
+            searched = self.definition.spaces[row.variant]
+            self._described[row.number] = (
+                row,
+                {
+                    "row": row.number,
+                    "variant": row.variant,
+                    **{key: row.values.get(key, row.settings.get(key)) for key in self.keys},
+                    "method": row.config.method,
+                    "seed": row.seed,
+                    "stage": row.stage,
+                    "trial": row.trial,
+                    "setting": row.setting,
+                    "training": row.training,
+                    "unread": ",".join(key for key in searched if key != WORKERS and key not in row.settings),
+                    "changed": json.dumps(changed, sort_keys=True),
+                },
+            )
+        return self._described[row.number][1]
+
+    def results(self) -> pd.DataFrame:
+        """Only a finished row has metrics, so that no mean can take in a pruned one."""
+        lines = []
+        for row in self.rows:
+            line = self._describe(row) | {"role": row.role, "status": row.status, "error": row.error}
+            if result := row.result:
+                line |= {key: result[key] for key in ("tasks", "tasks_done", "routing")}
+                line |= {key: result["environment"][key] for key in ("device", "workers")}
+                is_finished = row.status == "finished"
+                line |= flat_metrics(result) if is_finished else {"val_reached": row.val_last}
+            lines.append(line)
+        table = pd.DataFrame(
+            lines or None,
+            columns=None if lines else ["row", "variant", *self.keys, "seed", "stage", "status"],
+        )
+        for key in self.keys:  # Parquet needs one type in a column.
+            if table[key].dtype == object and any(isinstance(value, list) for value in table[key]):
+                table[key] = [None if value is None else json.dumps(value) for value in table[key]]
+        return table.assign(**{name: float("nan") for name in ("val_last", "test_last") if name not in table})
+
+    def write_tables(self) -> None:
+        points = [
+            (row.number, *point) for row in self.rows if row.result for point in curve_points(row.result)
+        ]
+        self.folder.write(
+            CURVES, _parquet(pd.DataFrame(points, columns=["row", "task", "name", "index", "value"]))
+        )
+        self.folder.write(RESULTS, _parquet(self.results()))
+        self.write_description()
+
+    def write_best(self, best: list[Row], score: float) -> None:
+        definition: Definition = self.definition
+        chosen = definition.set | best[0].values
+        content = {
+            "preset": definition.preset,
+            "set": {key: best[0].settings[key] for key in chosen if key in best[0].settings},
+        }
+        header = f"# The best setting by validation accuracy: {score:.2f} over {len(best)} seed(s).\n# Run it with: grlora train best.yaml\n"
+        self.folder.write(
+            "best.yaml", (header + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)).encode()
+        )

@@ -1,0 +1,188 @@
+"""A row is one setting on one seed. Rows that differ only in head settings share a training."""
+
+import itertools
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import grlora
+from grlora.config import Config
+from grlora.errors import InputError
+from grlora.loop.result import flat_metrics
+from grlora.settings import (
+    check,
+    effective,
+    head_identity,
+    reads,
+    require_read,
+    resolve,
+    short_hash,
+    training_identity,
+)
+from grlora.study.definition import WORKERS, Definition, Range
+
+VALIDATION_SHARE = 0.1
+ENDED = ("finished", "pruned", "failed")
+
+
+@dataclass
+class Row:
+    variant: str
+    values: dict[str, Any]  # Of the keys in its variant's space.
+    settings: dict[str, Any]  # All that it reads.
+    inputs: dict[str, str]  # Digests of its data and weights.
+    stage: str = "grid"  # Or search, or confirmation.
+    trial: int | None = None  # In a search.
+    role: str | None = None  # In confirmation: best, runner-up N or default.
+    number: int = 0
+    status: str = "pending"
+    error: str | None = None
+    result: dict[str, Any] | None = None
+    version: str = grlora.__version__
+
+    @cached_property
+    def config(self) -> Config:
+        return Config.from_flat(self.settings)
+
+    @property
+    def seed(self) -> int:
+        return self.config.seed
+
+    @cached_property
+    def trained_as(self) -> dict[str, Any]:
+        workers = {WORKERS: self.values[WORKERS]} if WORKERS in self.values else {}
+        return training_identity(self.config, self.inputs) | workers
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return self.trained_as | head_identity(self.config)
+
+    @cached_property
+    def run(self) -> str:
+        """Equal for rows that differ only in values that they do not read."""
+        return short_hash(self.identity)
+
+    @cached_property
+    def setting(self) -> str:
+        """Equal for the seeds of one setting."""
+        return short_hash(self.identity | {"seed": None})
+
+    @cached_property
+    def training(self) -> str:
+        """The name of its training's folder."""
+        return short_hash([self.trained_as, self.version])
+
+    @cached_property
+    def unread(self) -> list[str]:
+        return sorted(self.values.keys() - reads(self.config) - {WORKERS})
+
+    @property
+    def val_last(self) -> float | None:
+        return flat_metrics(self.result).get("val_last") if self.result else None
+
+    @property
+    def label(self) -> str:
+        """Short enough for a progress line or an MLflow run's name."""
+        values = {"trial": self.trial} if self.trial else {} if self.role else self.values
+        shown = [f"{key}={describe(value)}" for key, value in (values | {"seed": self.seed}).items()]
+        return " ".join([*filter(None, (self.variant, self.role)), *shown])
+
+
+def describe(value: Any) -> str:
+    return (
+        f"{value:.4g}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
+    )
+
+
+class RowMaker:
+    """Turns values from a study's space into checked rows."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self._inputs: dict[str, dict[str, str]] = {}
+
+    def config(self, values: Mapping[str, Any], seed: int, stage: str) -> Config:
+        definition = self.definition
+        given = (
+            definition.set | {key: value for key, value in values.items() if key != WORKERS} | {"seed": seed}
+        )
+        config = resolve(definition.preset, given)
+        changes: dict[str, Any] = {}
+        if stage != "confirmation" and not (config.data.validation or config.data.val_per_class):
+            changes["data.validation"] = VALIDATION_SHARE
+        if definition.confirm.disjoint_classes:
+            changes["data.class_pool"] = "confirmation" if stage == "confirmation" else "tuning"
+            if "data.class_pool" not in reads(config):
+                raise InputError(
+                    "confirm.disjoint_classes needs a stream whose classes are drawn from an order."
+                )
+        return config.replace(changes) if changes else config
+
+    def row(self, variant: str, values: Mapping[str, Any], seed: int, stage: str, **labels: Any) -> Row:
+        config = self.config(values, seed, stage)
+        if self.definition.prune and not config.eval.every:
+            raise InputError("Pruning needs evaluations before the last task. Raise eval.every above 0.")
+        settings = effective(config)
+        # Checks read the data, so they run once for each set of the settings that they depend on.
+        unchecked = (
+            "gms.",
+            "align.",
+            "routing.",
+            "lms.",
+            "train.lr",
+            "projector.zeta",
+            "projector.beta",
+            "projector.gain",
+        )
+        key = short_hash({name: value for name, value in settings.items() if not name.startswith(unchecked)})
+        if key not in self._inputs:
+            self._inputs[key] = check(config)
+        return Row(variant, dict(values), settings, self._inputs[key], stage, **labels)
+
+    def grid(self) -> list[Row]:
+        rows = [
+            self.row(variant, dict(zip(space, values, strict=True)), seed, "grid")
+            for seed in self.definition.seeds
+            for variant, space in self.definition.spaces.items()
+            for values in itertools.product(*space.values())
+        ]
+        self.require_read(rows)
+        return rows
+
+    def fixed_values(self, variant: str | None) -> dict[str, Any]:
+        """What a variant, or with None the whole study, sets without varying it."""
+        space = self.definition.space if variant is None else self.definition.spaces[variant]
+        return {key: axis[0] for key, axis in space.items() if isinstance(axis, list) and len(axis) == 1}
+
+    def corners(self) -> list[Row]:
+        """Rows that take each searched value or bound in turn, to meet a bad one before any training."""
+        rows = []
+        for variant, space in self.definition.spaces.items():
+            ends = {
+                key: [axis.high, axis.low] if isinstance(axis, Range) else axis for key, axis in space.items()
+            }
+            first = {key: values[0] for key, values in ends.items()}
+            for values in [first] + [
+                first | {key: value} for key, values in ends.items() for value in values[1:]
+            ]:
+                rows.append(self.row(variant, values, self.definition.seeds[0], "search"))
+            self.row(variant, self.fixed_values(variant), self.definition.fresh_seeds[0], "confirmation")
+        self.require_read(rows)
+        return rows
+
+    def require_read(self, rows: Iterable[Row]) -> None:
+        rows = list(rows)
+        require_read(
+            [*self.definition.set, *self.definition.space.keys() - {WORKERS}], [row.config for row in rows]
+        )
+        for variant, space in self.definition.variants.items():
+            require_read(space.keys() - {WORKERS}, [row.config for row in rows if row.variant == variant])
+
+
+def grouped(rows: Iterable[Row], *attributes: str) -> list[list[Row]]:
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(getattr(row, name) for name in attributes), []).append(row)
+    return list(groups.values())

@@ -1,0 +1,178 @@
+"""Run a study, or a single run, from its checks to its report."""
+
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+import torch
+
+from grlora.config import Config
+from grlora.errors import explain
+from grlora.loop import Progress, Report, run_single
+from grlora.loop.head_stage import head_key
+from grlora.loop.single import claim
+from grlora.model import default_device, export_model
+from grlora.models.pretrained import outline
+from grlora.models.small_nets import SMALL_NETS
+from grlora.settings import check, effective
+from grlora.storage import Folder
+from grlora.study.cluster import (
+    Allocation,
+    Placement,
+    allocate,
+    cluster_nodes,
+    interrupt_on_signals,
+    local_nodes,
+    ray_session,
+)
+from grlora.study.definition import Definition
+from grlora.study.entries import row_entry, run_entry, study_entry
+from grlora.study.files import STUDY, read_folder, write_report
+from grlora.study.plan import Plan
+from grlora.study.record import Record
+from grlora.study.retention import discard_unneeded, winner
+from grlora.study.schedule import Listener, Schedule
+from grlora.study.selection import ranked_settings, score
+from grlora.tracking import PARENT, Tracker
+
+
+class Ending(NamedTuple):
+    outcome: Any  # A run's result, or a study's summary.
+    failures: int
+    tracking_error: str | None
+
+
+def is_small(config: Config) -> bool:
+    """Whether a run leaves most of a GPU idle."""
+    model = config.model
+    return (
+        model.name in SMALL_NETS
+        or outline(model.name, model.image_size).embed_dim * model.image_size**2 <= 192 * 128**2
+    )
+
+
+def allocation_for(
+    plan: Plan, placement: Placement, nodes: list[dict[str, float]] | None = None
+) -> Allocation:
+    workers = plan.most_workers(placement.workers)
+    small = all(is_small(row.config) for row in plan.examples)
+    return allocate(placement, nodes or local_nodes(workers), workers, small, plan.definition.timed)
+
+
+def _portable(output: str) -> str:
+    return output if "://" in output else Folder.at(output).path
+
+
+def _run_trials(plan: Plan, output: str, placement: Placement, tracker: Tracker, listener: Listener) -> None:
+    with ray_session(placement.cluster, plan.most_workers(placement.workers)):
+        from grlora.study.tune import run_trials
+
+        allocation = allocation_for(plan, placement, cluster_nodes())
+        listener.say(f"Running up to {allocation.concurrent} at a time; each worker has {allocation}.")
+        run_trials(Schedule(plan, _portable(output), placement.workers, allocation, tracker, listener))
+
+
+def _conclude(record: Record) -> Any:
+    """Write the best setting, its model and the report. Returns the report's summary."""
+    folder = record.folder
+    if (row := winner(record.rows)) and row.result:
+        best = ranked_settings(record.rows)[0]
+        record.write_best(best, score(best))
+        if (folder / "trials").has(row.training):
+            export_model(
+                folder / "trials" / row.training,
+                head_key(row.config),
+                row.result,
+                row.inputs["weights"],
+                folder / "model",
+            )
+    discard_unneeded(record)
+    return write_report([read_folder(folder)], folder)
+
+
+def run_study(definition: Definition, output: str, placement: Placement, listener: Listener) -> Ending:
+    folder = Folder.at(output)
+    plan = Plan(definition, folder)
+    if not placement.cluster:
+        allocation_for(plan, placement)
+    with folder.locked(STUDY):
+        plan.reload()
+        record, status, summary = plan.record, "stopped", None
+        interrupt_on_signals()
+        record.write_description()
+        record.write_tables()
+        tracker = Tracker(record.owner, study_entry(record, "running"))
+        for row in record.rows:
+            if row.status != "pending":
+                tracker.update(str(row.number), row_entry(row, row.status))
+        try:
+            while not plan.pending() and plan.grow():
+                pass
+            if plan.pending():
+                _run_trials(plan, output, placement, tracker, listener)
+            record.write_tables()
+            summary = _conclude(record)
+            failures = sum(row.status == "failed" for row in record.rows)
+            status = "failed" if failures else "finished"
+        finally:
+            for row in record.rows:
+                if row.status == "running":
+                    row.status = "pending"
+                    tracker.update(str(row.number), row_entry(row, "stopped"))
+            try:
+                if summary is None:
+                    record.write_tables()
+            finally:
+                tracker.update(PARENT, study_entry(record, status, summary.answer if summary else ""))
+                tracking_error = tracker.close()
+    return Ending(summary, failures, tracking_error)
+
+
+def _single_events(
+    config: Config, output: str, placement: Placement
+) -> Generator[Progress | Report, None, None]:
+    if placement.workers == 1 and not placement.cluster:
+        device = torch.device("cpu") if placement.gpus_per_worker == 0 else default_device()
+        yield from run_single(config, Folder.at(output), device)
+        return
+    with ray_session(placement.cluster, placement.workers):
+        from grlora.trainer import distributed_events
+
+        allocation = allocate(placement, cluster_nodes(), placement.workers, is_small=False)
+        job = {"configs": [effective(config)], "output": _portable(output), "is_single": True}
+        yield from distributed_events(
+            job | {"workers": placement.workers, "threads": allocation.threads, "gpus": allocation.gpus}
+        )
+
+
+def run_once(config: Config, name: str, output: str, placement: Placement, listener: Listener) -> Ending:
+    folder = Folder.at(output)
+    inputs = check(config)
+    if not placement.cluster:
+        allocate(placement, local_nodes(placement.workers), placement.workers, is_small=False)
+    with folder.locked("run.json"):
+        owner, result, status, cause = claim(config, inputs, folder), None, "stopped", None
+        interrupt_on_signals()
+
+        def entry(status: str) -> Any:
+            return run_entry(name, status, effective(config), result, {"folder": str(folder), "error": cause})
+
+        tracker = Tracker(owner, entry("running"))
+        try:
+            for event in _single_events(config, output, placement):
+                listener.progress(event.done, event.tasks, {})
+                if isinstance(event, Report):
+                    result = event.results[0]
+                    tracker.update(PARENT, entry("running"))
+                    accuracy = result["metrics"]["last"]
+                    listener.say(
+                        f"[{event.done}/{event.tasks}] "
+                        + ("trained" if accuracy is None else f"test accuracy {accuracy:.2f}")
+                    )
+            status = "finished"
+        except Exception as error:
+            status, cause = "failed", explain(error)
+            raise
+        finally:
+            tracker.update(PARENT, entry(status))
+            tracking_error = tracker.close()
+    return Ending(result, 0, tracking_error)

@@ -1,0 +1,136 @@
+"""Hand out a study's trainings one by one, and record what comes back."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from grlora.study.cluster import Allocation
+from grlora.study.definition import WORKERS
+from grlora.study.entries import row_entry, study_entry
+from grlora.study.plan import Plan
+from grlora.study.retention import discard_unneeded
+from grlora.study.rows import Row, grouped
+from grlora.study.selection import should_prune
+from grlora.tracking import PARENT, Tracker
+
+TABLE_SECONDS = 10
+
+
+class Listener(Protocol):
+    def say(self, line: str) -> None: ...
+
+    def progress(self, done: float, total: float, running: dict[str, float]) -> None:
+        """In trainings; `running` gives the share done of each that is under way."""
+
+
+@dataclass
+class _Running:
+    rows: list[Row]
+    share: float = 0.0
+
+    @property
+    def heads(self) -> list[list[Row]]:
+        return grouped(self.rows, "run")
+
+    @property
+    def label(self) -> str:
+        return self.rows[0].label + (f" (+{len(self.rows) - 1} sharing it)" if len(self.rows) > 1 else "")
+
+
+class Schedule:
+    def __init__(
+        self,
+        plan: Plan,
+        output: str,
+        workers: int,
+        allocation: Allocation,
+        tracker: Tracker,
+        listener: Listener,
+    ) -> None:
+        self.plan, self.record, self.definition = plan, plan.record, plan.definition
+        self.output, self.workers, self.allocation = output, workers, allocation
+        self.tracker, self.listener = tracker, listener
+        self.running: dict[str, _Running] = {}
+        self._ended, self._left = 0, 0.0
+        self._clock = self._tables_due = time.monotonic()
+
+    def start_next(self, trial: str) -> dict[str, Any] | None:
+        """The next job, as plain data, if one can start now."""
+        busy = {each.rows[0].training for each in self.running.values()}
+        while not (free := [rows for rows in self.plan.pending() if rows[0].training not in busy]):
+            if self.plan.pending() or not self.plan.grow():
+                return None
+        running = self.running[trial] = _Running(free[0])
+        self._set_status(running.rows, "running")
+        self._left = len(self.plan.pending()) + self.plan.trainings_to_come()
+        self._show()
+        return {
+            "configs": [same[0].settings for same in running.heads],
+            "output": self.output,
+            "folder": f"trials/{running.rows[0].training}",
+            "is_single": False,
+            "workers": running.rows[0].values.get(WORKERS, self.workers),
+            "threads": self.allocation.threads,
+            "gpus": self.allocation.gpus,
+        }
+
+    def report(self, trial: str, share: float, results: list[dict[str, Any]] | None) -> None:
+        running = self.running[trial]
+        running.share = share
+        if results is not None:
+            for same, result in zip(running.heads, results, strict=True):
+                for row in same:
+                    row.result = result
+            done, tasks = results[0]["tasks_done"], results[0]["tasks"]
+            if done == tasks:
+                self.end(trial, "finished")
+            elif self.definition.prune and should_prune(running.rows, self.plan.rows, done, tasks):
+                self.end(trial, "pruned")
+            else:
+                self._track(running.rows)
+        self._show()
+
+    def end(self, trial: str, status: str, error: str | None = None) -> None:
+        if (running := self.running.pop(trial, None)) is None:
+            return
+        self._ended += 1
+        self._set_status(running.rows, status, error)
+        best = max(running.rows, key=lambda row: row.val_last or 0)
+        outcome = error or ""
+        if best.result and not error:
+            split, accuracy = (
+                ("validation", best.val_last)
+                if best.val_last is not None
+                else ("test", best.result["metrics"]["last"])
+            )
+            outcome = f"{split} {accuracy:.2f} after {best.result['tasks_done']} tasks, {best.result['seconds']['total']:.0f} s"
+        total = self._ended + len(self.running) + round(self._left)
+        self.listener.say(f"[{self._ended}/{total}] {status} {running.label}: {outcome}")
+        if time.monotonic() > self._tables_due:
+            discard_unneeded(self.record)
+            self.write_tables()
+            self.tracker.update(PARENT, study_entry(self.record, "running"))
+        self._show()
+
+    def write_tables(self) -> None:
+        start = time.monotonic()
+        self.record.write_tables()
+        self._tables_due = start + max(TABLE_SECONDS, 20 * (time.monotonic() - start))
+
+    def _set_status(self, rows: list[Row], status: str, error: str | None = None) -> None:
+        for row in rows:
+            row.status, row.error = status, error
+        self.record.save(rows)
+        self._track(rows)
+        now = time.monotonic()
+        self.record.seconds, self._clock = self.record.seconds + now - self._clock, now
+
+    def _track(self, rows: list[Row]) -> None:
+        for row in rows:
+            self.tracker.update(str(row.number), row_entry(row, row.status))
+
+    def _show(self) -> None:
+        shares = {each.label: each.share for each in self.running.values()}
+        self.listener.progress(
+            self._ended + sum(shares.values()), self._ended + len(shares) + self._left, shares
+        )

@@ -1,0 +1,58 @@
+"""Everything that chooses among trials. It sees validation accuracy and nothing else."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+
+from grlora.study.rows import Row, grouped
+
+FEWEST_PEERS = 2
+
+
+def score(seeds: Sequence[Row]) -> float:
+    """A setting's mean last validation accuracy."""
+    return statistics.fmean(row.val_last or 0.0 for row in seeds)
+
+
+def ranked_settings(rows: Iterable[Row]) -> list[list[Row]]:
+    """The finished runs of each setting, best first. Settings that finished on more seeds come first."""
+    finished = [row for row in rows if row.status == "finished" and row.stage != "confirmation"]
+    distinct = [same[0] for same in grouped(finished, "variant", "run")]
+    return sorted(
+        grouped(distinct, "variant", "setting"),
+        key=lambda seeds: (-len(seeds), -score(seeds), seeds[0].number),
+    )
+
+
+def rungs(tasks: int, every: int) -> set[int]:
+    """The tasks after which a trial may be pruned: a quarter and half of the way, but never the first."""
+    wanted = (max(2, math.ceil(tasks * share)) for share in (0.25, 0.5))
+    return {rung for each in wanted if (rung := math.ceil(each / every) * every) < tasks}
+
+
+def _best_after(training: Iterable[Row], task: int) -> float | None:
+    curves = [row.result["validation"]["curves"]["accuracy"] for row in training if row.result]
+    return max(
+        (curve[task - 1] for curve in curves if len(curve) >= task and curve[task - 1] is not None),
+        default=None,
+    )
+
+
+def _stream(row: Row) -> tuple[object, ...]:
+    return row.variant, row.seed, row.config.data
+
+
+def should_prune(training: Sequence[Row], rows: Iterable[Row], task: int, tasks: int) -> bool:
+    """Asynchronous successive halving: at a rung, go on only in the better half of all that have reached it.
+
+    A training counts by its best head setting, against those on the same seed and stream.
+    The decision needs only the rows, so a resumed study keeps its rungs.
+    """
+    first = training[0]
+    if first.stage == "confirmation" or task not in rungs(tasks, first.config.eval.every):
+        return False
+    comparable = (row for row in rows if row.stage == first.stage and _stream(row) == _stream(first))
+    bests = {group[0].training: _best_after(group, task) for group in grouped(comparable, "training")}
+    own = bests.pop(first.training)
+    peers = [best for best in bests.values() if best is not None]
+    return own is not None and len(peers) >= FEWEST_PEERS and own < statistics.median([*peers, own])

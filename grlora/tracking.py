@@ -1,0 +1,194 @@
+"""All MLflow access. Files are the record: MLflow is brought up to date from them, and can be at any time."""
+
+import json
+import logging
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from grlora.errors import InputError, redact
+from grlora.storage import Folder
+
+# MLflow reads these as it is imported. Its defaults contact its makers' servers.
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", MLFLOW_MODEL_CATALOG_URI="")
+os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # The tracker retries by itself.
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
+
+PARENT = "parent"
+RETRY_SECONDS = 5
+# MLflow has no status for a pruned run. The tag `status` holds ours.
+STATUSES = {
+    "running": "RUNNING",
+    "finished": "FINISHED",
+    "failed": "FAILED",
+    "pruned": "KILLED",
+    "stopped": "KILLED",
+}
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Path('mlflow.db').absolute().as_posix()}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What one MLflow run should hold."""
+
+    name: str
+    status: str
+    params: dict[str, Any] = field(default_factory=dict)
+    tags: dict[str, Any] = field(default_factory=dict)
+    steps: list[tuple[str, int, float]] = field(default_factory=list)  # (metric, task, value)
+    metrics: dict[str, float] = field(default_factory=dict)
+    documents: dict[str, Any] = field(default_factory=dict)  # JSON artifacts, by file name.
+    files: tuple[Folder, list[str]] | None = (
+        None  # Artifacts: a folder, and names of files and folders in it.
+    )
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+class Tracker:
+    """Writes a parent run and its children from a thread, so that a slow or absent server stops nothing.
+
+    `owner` is the id that the output folder keeps, by which the runs are found again.
+    """
+
+    def __init__(self, owner: str, parent: Entry) -> None:
+        self.uri, self._owner = tracking_uri(), owner
+        self.parent_id: str | None = None
+        self._client: MlflowClient | None = None
+        self._waiting = {PARENT: parent}
+        self._parent, self._error = parent, None
+        self._changed, self._is_closing = threading.Condition(), False
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        logging.getLogger("urllib3").setLevel(logging.ERROR)  # Its retry warnings quote URLs.
+        self._thread.start()
+
+    def update(self, key: str, entry: Entry) -> None:
+        with self._changed:
+            self._waiting[key] = entry
+            self._changed.notify()
+
+    def close(self) -> str | None:
+        """Write what is waiting. Returns why that failed, if it did."""
+        with self._changed:
+            self._is_closing = True
+            self._changed.notify()
+        self._thread.join()
+        return self._error
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._is_closing)
+                if not self._waiting:
+                    return
+                key, was_closing = next(iter(self._waiting)), self._is_closing
+                entry = self._waiting.pop(key)
+            try:
+                self._write(key, entry)
+            except Exception as error:  # Each kind of store and server has errors of its own.
+                self._client = None  # A write may have landed unacknowledged, so look again.
+                if was_closing:
+                    self._error = redact(" ".join(str(error).split()))[:300]  # type: ignore[assignment]
+                    return
+                with self._changed:
+                    self._waiting.setdefault(key, entry)
+                    self._changed.wait_for(lambda: self._is_closing, RETRY_SECONDS)
+
+    def _connect(self) -> MlflowClient:
+        client, name = MlflowClient(self.uri), os.environ.get("MLFLOW_EXPERIMENT_NAME", "grlora")
+        experiment = client.get_experiment_by_name(name)
+        self._experiment = experiment.experiment_id if experiment else client.create_experiment(name)
+        self._runs: dict[str, Run] = {}
+        token = None
+        while True:
+            page = client.search_runs(
+                [self._experiment], f"tags.`grlora.owner` = '{self._owner}'", page_token=token
+            )
+            self._runs |= {run.data.tags["grlora.key"]: run for run in page}
+            if not (token := page.token):
+                break
+        self._logged = {key: run.data.tags.get("grlora.logged", "0 new") for key, run in self._runs.items()}
+        self.parent_id = self._run(client, PARENT, self._parent.name).info.run_id
+        return client
+
+    def _run(self, client: MlflowClient, key: str, name: str) -> Run:
+        if key not in self._runs:
+            tags = {"grlora.owner": self._owner, "grlora.key": key}
+            tags |= {} if key == PARENT else {"mlflow.parentRunId": str(self.parent_id)}
+            self._runs[key] = client.create_run(self._experiment, tags=tags, run_name=name)
+        return self._runs[key]
+
+    def _write(self, key: str, entry: Entry) -> None:
+        client = self._client = self._client or self._connect()
+        run = self._run(client, key, entry.name).info
+        last_step = max((step for _, step, _ in entry.steps), default=0)
+        logged, state = self._logged.get(key, "0 new"), f"{last_step} {entry.status} {entry.name}"
+        if logged == state and key != PARENT:
+            return
+        # With a fixed time, MLflow takes a step that is sent twice for the same one.
+        metrics = [
+            Metric(name, value, run.start_time + step, step)
+            for name, step, value in entry.steps
+            if step > int(logged.split()[0])
+        ]
+        metrics += [Metric(name, value, run.start_time, 0) for name, value in entry.metrics.items()]
+        params = [Param(name, _text(value)) for name, value in entry.params.items()]
+        tags = [RunTag(name, _text(value)) for name, value in (entry.tags | {"status": entry.status}).items()]
+        client.log_batch(run.run_id, metrics, [] if int(logged.split()[0]) else params, tags)
+        if entry.documents or entry.files:
+            with tempfile.TemporaryDirectory(prefix="grlora-") as staging:
+                for name, document in entry.documents.items():
+                    Folder.at(staging).write_json(name, document)
+                if entry.files:
+                    entry.files[0].copy_to(Folder.at(staging), entry.files[1])
+                client.log_artifacts(run.run_id, staging)
+        client.update_run(run.run_id, "RUNNING", entry.name)
+        if entry.status != "running":
+            client.set_terminated(run.run_id, STATUSES[entry.status])
+        client.set_tag(run.run_id, "grlora.logged", state)
+        self._logged[key] = state
+
+
+@contextmanager
+def run_artifacts(run_id: str, names: list[str]) -> Iterator[Folder]:
+    """A temporary copy of some of a run's artifacts."""
+    uri = tracking_uri()
+    if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).exists():
+        raise InputError(
+            f"There is no MLflow store at {uri}. Run this beside mlflow.db, or set MLFLOW_TRACKING_URI."
+        )
+    with tempfile.TemporaryDirectory(prefix="grlora-") as copy:
+        try:
+            client = MlflowClient(uri)
+            for name in names:
+                client.download_artifacts(run_id, name, copy)
+        except (MlflowException, OSError) as error:
+            raise InputError(
+                redact(f"MLflow run {run_id} at {uri} is not a study's parent run: {error}")
+            ) from None
+        yield Folder.at(copy)
+
+
+def serve_ui(port: int) -> None:
+    """Become MLflow's UI, on loopback and without its background jobs, which take 2 GB."""
+    os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_BACKEND_STORE_URI=tracking_uri())
+    arguments = ["-m", "mlflow", "ui", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    os.execv(sys.executable, [sys.executable, *arguments, "--uvicorn-opts", "--log-level warning"])
