@@ -19,7 +19,10 @@ ACCURACIES = {
     "BWT": "test_bwt",
     "Ω new": "test_omega_new",
 }
-PAIRED_NOTE = "Δ is the mean paired difference by seed. Its intervals hold together with 95% confidence."
+PAIRED_NOTE = (
+    "Δ is the mean paired difference by seed, with its 95% confidence interval. "
+    "Of twenty comparisons with no real difference, about one will exclude zero."
+)
 
 
 @cache
@@ -65,12 +68,11 @@ def _reference(study: Study, settings: list[pd.DataFrame], runs: pd.DataFrame) -
 def settings_table(study: Study) -> Table:
     settings, lines = list(study.settings()), []
     shared = _reference(study, settings, settings[0]) if settings else None
-    comparisons = max(1, len(settings) - (len(study.description["variants"]) if study.is_adaptive else 1))
     for runs in settings:
         reference = _reference(study, settings, runs) if study.is_adaptive else shared
         difference, verdict = None, "reference" if reference is runs else ""
         if reference is not None and reference is not runs and len(finished(runs)):
-            difference = paired(by_seed(runs), by_seed(reference), comparisons)
+            difference = paired(by_seed(runs), by_seed(reference))
             verdict = difference.verdict
         accuracies = [spread(column(runs, name)) for name in ACCURACIES.values()]
         lines.append(
@@ -173,11 +175,10 @@ def _grid_answer(study: Study, table: Table) -> str:
 
 def _search_answer(study: Study) -> str:
     settings, answers = list(study.settings()), []
-    comparisons = max(1, len(settings) - len(study.description["variants"]))
     for best in (runs for runs in settings if runs["role"].iloc[0] == "best" and len(finished(runs))):
         default = _reference(study, settings, best)
         if default is not None and len(finished(default)):
-            difference = paired(by_seed(best), by_seed(default), comparisons)
+            difference = paired(by_seed(best), by_seed(default))
             outcome = {"better": "beat", "worse": "did worse than"}.get(
                 difference.verdict, "did not clearly beat"
             )

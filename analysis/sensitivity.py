@@ -45,7 +45,7 @@ def axis_table(axis: Axis) -> Table:
         if level == reference:
             verdict = "default" if level == axis.default else "best by validation"
         elif level in ran:
-            difference = paired(test[level], test[reference], len(ran) - 1)
+            difference = paired(test[level], test[reference])
             verdict = difference.verdict
         accuracies = [spread(means[level].dropna()) for means in (val, test)]
         lines.append([level, accuracies[1].n, *accuracies, difference, verdict, unfinished_note(rows)])

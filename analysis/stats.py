@@ -27,30 +27,26 @@ class Difference(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        if self.n < 2:
+        if math.isnan(self.low):
             return "too few seeds to tell"
         if self.low > 0 or self.high < 0:
             return "better" if self.mean > 0 else "worse"
         return "within noise"
 
     def __str__(self) -> str:
-        interval = f" [{self.low:+.2f}, {self.high:+.2f}]" if self.n > 1 else ""
+        interval = "" if math.isnan(self.low) else f" [{self.low:+.2f}, {self.high:+.2f}]"
         return f"{self.mean:+.2f}{interval}" if self.n else "–"
 
 
-def paired(values: pd.Series, reference: pd.Series, comparisons: int = 1) -> Difference:
-    """Student's interval for the mean difference, over the seeds that both series have in their index.
-
-    It is widened (Bonferroni) so that all of a table's `comparisons` hold together with 95% confidence.
-    Accuracies are counts, so a few seeds can agree exactly by chance; that alone is no evidence.
-    """
-    differences = (values - reference).dropna()
-    mean, std, n = spread(differences)
+def paired(values: pd.Series, reference: pd.Series) -> Difference:
+    """Student's interval for the mean difference, over the seeds that both series have in their index."""
+    mean, std, n = spread((values - reference).dropna())
     if n < 2:
         return Difference(mean, math.nan, math.nan, n)
-    if std < 1e-9 < abs(mean):
-        std = max(float(values.std(ddof=1)), float(reference.std(ddof=1)))
-    margin = stats.t.ppf(1 - (1 - CONFIDENCE) / (2 * comparisons), n - 1) * std / math.sqrt(n)
+    if n == 2 and std < 1e-9 < abs(mean):
+        # Accuracies are counts, so two differences are often equal by chance. That gives no interval.
+        return Difference(mean, math.nan, math.nan, n)
+    margin = stats.t.ppf((1 + CONFIDENCE) / 2, n - 1) * std / math.sqrt(n)
     return Difference(mean, mean - margin, mean + margin, n)
 
 

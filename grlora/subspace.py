@@ -9,6 +9,11 @@ from grlora.errors import DivergedError
 NOISE_FLOOR = 1e-10
 
 
+def device_for(width: int, device: torch.device) -> torch.device:
+    """Where to decompose. Narrow matrices take a CPU less time than waiting for a GPU does."""
+    return device if width > 256 else torch.device("cpu")
+
+
 def eigen(covariance: Tensor) -> tuple[Tensor, Tensor]:
     """The energies, largest first, and their directions as columns."""
     if not covariance.isfinite().all():

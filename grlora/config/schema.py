@@ -130,7 +130,9 @@ class Projector(Section):
 
 class Lms(Section):
     weight: Weight = setting(1.0, "The weight of local mismatch suppression; 0 removes it and its cost.")
-    trains: Literal["all", "head"] = setting("all", "What LMS trains. `head` saves its backward pass.")
+    trains: Literal["head", "all"] = setting(
+        "head", "What LMS trains. `all`, the paper's, also trains BA, at the cost of a second backward pass."
+    )
 
 
 class Gms(Section):
@@ -149,7 +151,8 @@ class Routing(Section):
     kind: Literal["exhaustive", "shortlist"] = setting(
         "shortlist", "Try every task's module, or the likeliest."
     )
-    candidates: Count = setting(3, "The most modules that `shortlist` tries for an image.")
+    candidates: Count = setting(8, "The most modules that `shortlist` tries for an image.")
+    margin: Weight = setting(6.0, "It tries those whose log-likelihood is this close to the best one's.")
 
 
 class Eval(Section):

@@ -24,7 +24,7 @@ def _open(image: Encoded) -> Image.Image:
 
 
 def decode(encoded: Encoded, views: Views) -> Decoded:
-    """Sides are shrunk to twice the input size at most, which bounds memory and keeps detail for crops."""
+    """Large images are shrunk to twice the input size, which bounds memory and keeps detail for crops."""
     mode, limit = "L" if views.channels == 1 else "RGB", 2 * views.size
     try:
         image = _open(encoded)
@@ -37,7 +37,7 @@ def decode(encoded: Encoded, views: Views) -> Decoded:
         name = encoded if isinstance(encoded, Path) else "an image"
         raise InputError(f"Cannot read {name}: {error}") from None
     width, height = image.size
-    if max(width, height) > limit:
+    if max(width, height) > 1.25 * limit:
         image = image.resize((min(width, limit), min(height, limit)), Image.Resampling.BICUBIC)
     return np.atleast_3d(np.asarray(image)), width / height
 

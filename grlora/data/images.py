@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from grlora import distributed
 from grlora.data.catalog import Encoded
@@ -70,13 +71,17 @@ class PixelStore:
         if isinstance(content, Pixels):
             return ((content.take(chunk), chunk) for chunk in on_device)
 
-        def load(chunk: np.ndarray) -> Pixels:
-            pixels = collate([decode(content[index], views) for index in chunk], views)
-            return (
-                pixels._replace(values=pixels.values.pin_memory()) if views.device.type == "cuda" else pixels
-            )
-
-        return zip((pixels.to(views.device) for pixels in prefetched(load, chunks)), on_device, strict=True)
+        # A GPU outruns threads, which share Python's lock with the step. A CPU has no cores to spare.
+        is_cuda = views.device.type == "cuda"
+        loader = DataLoader(
+            chunks,  # type: ignore[arg-type]
+            batch_size=None,
+            collate_fn=lambda chunk: collate([decode(content[index], views) for index in chunk], views),
+            num_workers=min(torch.get_num_threads(), len(chunks)) if is_cuda else 0,
+            pin_memory=is_cuda,
+            generator=torch.Generator(),  # Leaves dropout's generator alone.
+        )
+        return zip((pixels.to(views.device) for pixels in loader), on_device, strict=True)
 
 
 @dataclass(frozen=True)

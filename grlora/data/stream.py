@@ -16,8 +16,10 @@ from grlora.data.superclasses import SUPERCLASSES, TASK_ORDERS
 from grlora.data.views import Views
 from grlora.errors import InputError, unknown
 
-# Bytes of decoded images kept for the current task, and as many again for each evaluated split.
-DECODED_BUDGET = 2 * 2**30
+
+def decoded_budget(device: torch.device) -> int:
+    """Bytes of decoded images kept for the current task, and as many again for each evaluated split."""
+    return torch.cuda.get_device_properties(device).total_memory // 12 if device.type == "cuda" else 2**31
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,11 @@ def build_stream(config: Config, device: torch.device) -> list[Task]:
             if not (is_permuted and tasks):  # Permuted tasks share their pixels.
                 images = {
                     name: _images(
-                        samples, classes, first, views, DECODED_BUDGET // (1 if name == "train" else count)
+                        samples,
+                        classes,
+                        first,
+                        views,
+                        decoded_budget(device) // (1 if name == "train" else count),
                     )
                     for name, samples in splits.items()
                 }

@@ -1,11 +1,17 @@
 """Choose a task's module for an image whose task is not known."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from grlora.config.schema import Routing
+from grlora.heads import cosine_logits
 from grlora.heads.statistics import ClassStatistics
 
 SHRINKAGE = 0.1
+# The discriminant is overconfident, so its class scores count this much beside the head's logits.
+VOTE_WEIGHT = 0.1
 
 
 class Discriminant:
@@ -23,25 +29,26 @@ class Discriminant:
         self.task_sizes = list(statistics.task_sizes)
 
     def class_scores(self, features: Tensor) -> Tensor:
-        return torch.addmm(self.biases, features.double(), self.weights)
+        return torch.addmm(self.biases, features.double(), self.weights).float()
 
-    def shortlist(self, features: Tensor, candidates: int) -> Tensor:
-        """(images, tasks): whether to try each module on each image."""
-        scores = torch.stack(
-            [part.amax(dim=1) for part in self.class_scores(features).split(self.task_sizes, 1)], 1
-        )
-        best = scores.topk(min(candidates, scores.shape[1]), dim=1).indices
-        return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, best, True)
+    def shortlist(self, class_scores: Tensor, settings: Routing) -> Tensor:
+        """(images, tasks): whether to try each module. A clear image gets one, and a doubtful one several."""
+        scores = torch.stack([part.amax(dim=1) for part in class_scores.split(self.task_sizes, dim=1)], dim=1)
+        best, tasks = scores.topk(min(settings.candidates, scores.shape[1]), dim=1)
+        is_close = best >= best[:, :1] - settings.margin
+        return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, tasks, is_close)
 
 
-def least_entropy(logits: Tensor, tried: Tensor) -> tuple[Tensor, Tensor]:
-    """Each image's probabilities under its module of least entropy, and that module (equation 8).
+class Candidates(NamedTuple):
+    """Features under the modules that were tried. None of it depends on the head."""
 
-    `logits` holds one row for each true entry of `tried`, which is (images, tasks), in row order.
-    """
-    log_probabilities = logits.log_softmax(dim=1)
-    entropies = torch.full(tried.shape, torch.inf, device=logits.device)
-    entropies[tried] = -(log_probabilities.exp() * log_probabilities).sum(dim=1)
-    modules = entropies.argmin(dim=1)
-    rows = (tried.flatten().cumsum(0) - 1).view(tried.shape).gather(1, modules[:, None])[:, 0]
-    return log_probabilities[rows].exp(), modules
+    features: Tensor  # (passes, width)
+    rows: Tensor  # (images, tasks): where in `features` each pair is; -1 if it was not tried.
+    votes: Tensor | float = 0.0  # Added to the chosen module's logits.
+
+    def decide(self, head: Tensor) -> tuple[Tensor, Tensor]:
+        """Each image's probabilities under its module of least entropy, and that module (equation 8)."""
+        logits = cosine_logits(self.features, head).log_softmax(dim=1)
+        entropies = -(logits.exp() * logits).sum(dim=1)
+        modules = entropies[self.rows].masked_fill(self.rows < 0, torch.inf).argmin(dim=1)
+        return (logits[self.rows.gather(1, modules[:, None])[:, 0]] + self.votes).softmax(dim=1), modules

@@ -131,7 +131,10 @@ class Gpm(SmallNetMethod):
             if not self.keeps_relaxations:
                 layer.weight.copy_(relaxed)
             elif constraint.relaxed:
-                record[f"kept.offset.{index}"], record[f"kept.basis.{index}"], _ = constraint.joined()
+                record[f"kept.offset.{index}"] = torch.block_diag(
+                    *(part.offset for part in constraint.relaxed)
+                )
+                record[f"kept.basis.{index}"] = torch.cat([part.basis for part in constraint.relaxed], dim=1)
         return Outcome(record | super().end_task(task).record, figures)
 
     def absorb(self, task: TaskInfo, record: Tensors) -> None:

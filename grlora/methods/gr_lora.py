@@ -90,8 +90,9 @@ class GrLora(VitMethod):
         if not (self.has_modules and self.modules and lms.weight):
             return loss
         update = self.mismatched_update(self.modules[self.old_modules.integers(len(self.modules))], relaxed)
-        run = self.backbone.features if lms.trains == "all" else self.backbone.infer
-        return loss + lms.weight * self.loss_over_all_classes(run(tokens, self.weights, update), labels)
+        with torch.set_grad_enabled(lms.trains == "all"):
+            mismatched = self.backbone.features(tokens, self.weights, update)
+        return loss + lms.weight * self.loss_over_all_classes(mismatched, labels)
 
     def validation_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         return self._loss_under(self.weights, inputs, labels)
@@ -112,7 +113,7 @@ class GrLora(VitMethod):
         ):
             (self._loss_under(weights, part, targets) * len(part)).backward(inputs=[weights])
         assert weights.grad is not None
-        gradients = weights.grad[:, self.backbone.targets]
+        gradients = weights.grad[:, self.backbone.targets].to(self.maths_device)
         shares = epsilons(settings, len(gradients), task.index)
         found = [
             relaxation.search(
@@ -146,7 +147,11 @@ class GrLora(VitMethod):
     def absorb(self, task: TaskInfo, record: Tensors) -> None:
         super().absorb(task, record)
         self.memory.append(
-            {name.removeprefix(MEMORY): each for name, each in record.items() if name.startswith(MEMORY)}
+            {
+                name.removeprefix(MEMORY): each.to(self.maths_device)
+                for name, each in record.items()
+                if name.startswith(MEMORY)
+            }
         )
 
 

@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from grlora import distributed
+from grlora import distributed, subspace
 from grlora.config import Config, keys_of
+from grlora.config.schema import Routing
 from grlora.data.stream import Task, TaskInfo
 from grlora.errors import InputError
 from grlora.heads import cosine_logits
 from grlora.heads.alignment import align
-from grlora.heads.routing import Discriminant, least_entropy
+from grlora.heads.routing import VOTE_WEIGHT, Candidates, Discriminant
 from grlora.heads.statistics import ClassStatistics, summarise
 from grlora.methods.base import Head, Learned, Method, Prediction
 from grlora.models import Tensors
@@ -22,7 +23,7 @@ from grlora.models.low_rank import LowRank
 from grlora.models.macs import count_macs
 from grlora.models.pretrained import outline, weights_digest
 from grlora.models.small_nets import SMALL_NETS
-from grlora.models.vit import Backbone
+from grlora.models.vit import Backbone, Bank
 
 
 class VitMethod(Method):
@@ -35,6 +36,7 @@ class VitMethod(Method):
         super().__init__(config, device)
         self.backbone = Backbone(config, device)
         self.weights = self.backbone.pretrained
+        self.maths_device = subspace.device_for(self.backbone.width, device)
         self.modules: list[LowRank | None] = []
         self.statistics = ClassStatistics(self.backbone.model.num_features, device)
         self.head = self.statistics.own_means  # No rows yet.
@@ -92,7 +94,7 @@ class VitMethod(Method):
         with torch.no_grad():
             for inputs, _ in task.train.shard(self.config.train.batch_size):
                 backbone.features(backbone.embed(inputs), weights, observe=observe)
-        return distributed.total(sums) / len(task.train)
+        return distributed.total(sums).to(self.maths_device) / len(task.train)
 
     def class_record(self, task: Task, weights: Tensor, module: LowRank | None) -> Tensors:
         """The task's head rows and class statistics, from its images without augmentation."""
@@ -103,7 +105,9 @@ class VitMethod(Method):
             own = shared if module is None else self.backbone.infer(tokens, weights, module)
             parts.append((shared.cpu(), own.cpu(), labels.cpu()))
         everyones = [part for worker in distributed.gather(parts) for part in worker]
-        shared, own, labels = (torch.cat(column).to(self.device) for column in zip(*everyones, strict=True))
+        shared, own, labels = (
+            torch.cat(column).to(self.maths_device) for column in zip(*everyones, strict=True)
+        )
         return {
             "head": self.new_rows.detach(),
             **summarise(shared, own, labels, range(task.first, task.stop)),
@@ -116,7 +120,12 @@ class VitMethod(Method):
         self.head = torch.cat([self.head, record["head"]])
         self.statistics.add(record)
         self.tasks.append(task)
-        self.__dict__.pop("discriminant", None)
+        for stale in ("discriminant", "bank"):
+            self.__dict__.pop(stale, None)
+
+    @cached_property
+    def bank(self) -> Bank:
+        return self.backbone.bank(self.modules)
 
     @cached_property
     def discriminant(self) -> Discriminant:
@@ -127,28 +136,34 @@ class VitMethod(Method):
         seed = self.tasks[-1].torch_seed(config.seed, "align")
         return {"head": align(self.head, self.statistics, config.align, gms, seed)}
 
+    def _exhaustive(self, tokens: Tensor) -> Candidates:
+        modules = self.modules if self.has_modules else [None]
+        features = torch.cat([self.backbone.infer(tokens, self.weights, module) for module in modules])
+        return Candidates(features, torch.arange(len(features), device=self.device).view(len(modules), -1).T)
+
+    def _shortlisted(self, tokens: Tensor, settings: Routing) -> Candidates:
+        shared = self.backbone.infer(tokens, self.weights)
+        scores = self.discriminant.class_scores(shared)
+        tried = self.discriminant.shortlist(scores, settings)
+        # A task without a module is seen under the shared weight, and that pass is already made.
+        rows = torch.where(tried, torch.arange(len(tokens), device=self.device)[:, None], -1)
+        images, chosen = (tried & self.bank.is_present).nonzero().unbind(dim=1)
+        if not len(images):
+            return Candidates(shared, rows, VOTE_WEIGHT * scores)
+        rows[images, chosen] = len(tokens) + torch.arange(len(images), device=self.device)
+        own = self.backbone.infer_each(tokens, self.weights, self.bank, images, chosen)
+        return Candidates(torch.cat([shared, own]), rows, VOTE_WEIGHT * scores)
+
     def predict(self, inputs: Tensor, heads: Sequence[Head], task: TaskInfo | None) -> list[Prediction]:
         tokens, routing = self.backbone.embed(inputs), heads[0].config.routing
-        modules = self.modules if self.has_modules else [None]
-        tried = torch.ones(len(tokens), len(modules), dtype=torch.bool, device=self.device)
-        shared, passes = None, 0
-        if routing.kind == "shortlist" and len(modules) > routing.candidates:
-            shared, passes = self.backbone.infer(tokens, self.weights), len(tokens)
-            tried = self.discriminant.shortlist(shared, routing.candidates)
-        images, chosen = tried.nonzero().unbind(dim=1)
-        features = torch.empty(len(images), self.head.shape[1], device=self.device)
-        for index in chosen.unique().tolist():
-            rows = (chosen == index).nonzero()[:, 0]
-            if modules[index] is None and shared is not None:
-                features[rows] = shared[images[rows]]
-            else:
-                features[rows] = self.backbone.infer(tokens[images[rows]], self.weights, modules[index])
-                passes += len(rows)
+        is_shortlisted = self.has_modules and routing.kind == "shortlist" and len(self.modules) > 1
+        candidates = self._shortlisted(tokens, routing) if is_shortlisted else self._exhaustive(tokens)
         predictions = []
         for head in heads:
-            probabilities, routed = least_entropy(cosine_logits(features, head.tensors["head"]), tried)
+            probabilities, modules = candidates.decide(head.tensors["head"])
             confidences, labels = probabilities.max(dim=1)
-            predictions.append(Prediction(labels, confidences, passes, routed if self.has_modules else None))
+            routed = modules if self.has_modules else None
+            predictions.append(Prediction(labels, confidences, len(candidates.features), routed))
         return predictions
 
     def macs(self, image: Tensor) -> tuple[int, int]:

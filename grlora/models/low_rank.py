@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from grlora.models import Tensors
@@ -22,6 +23,10 @@ class LowRank:
 
     def dense(self) -> Tensor:
         return self.up @ self.down
+
+    def padded(self, rank: int) -> "LowRank":
+        missing = rank - self.up.shape[-1]
+        return LowRank(F.pad(self.up, (0, missing)), F.pad(self.down, (0, 0, 0, missing)))
 
     def detach(self) -> "LowRank":
         return LowRank(self.up.detach(), self.down.detach())

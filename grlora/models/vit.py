@@ -1,9 +1,9 @@
 """A timm ViT's forward pass, with the attention weights and a low-rank update given by the caller."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +25,10 @@ def _block(
     inputs = block.norm1(x).flatten(0, 1).to(weight.dtype)
     qkv = F.linear(inputs, weight, attention.qkv.bias)
     if up is not None and down is not None:
-        qkv = qkv.addmm_(F.linear(inputs, down), up.T)
+        if up.ndim == 2:
+            qkv = qkv.addmm_(F.linear(inputs, down), up.T)
+        else:  # Each image has its own update.
+            qkv.unflatten(0, x.shape[:2]).baddbmm_(inputs.unflatten(0, x.shape[:2]) @ down.mT, up.mT)
     query, key, value = (
         part.transpose(1, 2) for part in qkv.view(*x.shape[:2], 3, attention.num_heads, -1).unbind(2)
     )
@@ -38,6 +41,14 @@ def _block(
 def _compiled_block() -> Callable[..., Tensor]:
     # Weights and updates are arguments, so one graph serves every block, task and module.
     return torch.compile(_block, dynamic=True)
+
+
+class Bank(NamedTuple):
+    """All the modules side by side, so that one pass can give each image a different one."""
+
+    ups: Tensor  # (layers, modules, 3 · width, ranks)
+    downs: Tensor  # (layers, modules, ranks, width)
+    is_present: Tensor  # (modules,): where false, the factors are filler.
 
 
 class Backbone:
@@ -71,22 +82,25 @@ class Backbone:
         with self.autocast():
             return self.model.norm_pre(self.model._pos_embed(self.model.patch_embed(images)))
 
+    def _factors(self, update: LowRank) -> tuple[Tensor, Tensor]:
+        """One pair for the whole qkv weight: (layers, 3 · width, ranks) and (layers, ranks, width)."""
+        placed = update.up.to(self.dtype).transpose(1, 2)[:, None] * self._placement[:, None, :, None]
+        return placed.flatten(3).flatten(1, 2), update.down.to(self.dtype).flatten(1, 2)
+
     def features(
         self, tokens: Tensor, weights: Tensor, update: LowRank | None = None, observe: Observer | None = None
     ) -> Tensor:
-        """(n, width) float32 features under `weights + update`. `observe` sees each attention layer's input."""
-        ups: Any = [None] * self.layers
-        downs: Any = ups
-        if update is not None:
-            placed = update.up.to(self.dtype).transpose(1, 2)[:, None] * self._placement[:, None, :, None]
-            ups, downs = placed.flatten(3).flatten(1, 2), update.down.to(self.dtype).flatten(1, 2)
-        run = (
-            _compiled_block()
-            if self._compile and torch.is_grad_enabled() and not weights.requires_grad
-            else _block
-        )
-        blocks = zip(self.model.blocks, weights.to(self.dtype).flatten(1, 2), ups, downs, strict=True)
-        for layer, (block, weight, up, down) in enumerate(blocks):
+        """(n, width) float32 features under `weights + update`. `observe` sees each attention input."""
+        factors = zip(*self._factors(update), strict=True) if update else [(None, None)] * self.layers
+        return self._through_blocks(tokens, weights, factors, observe)
+
+    def _through_blocks(
+        self, tokens: Tensor, weights: Tensor, factors: Iterable[Any], observe: Observer | None = None
+    ) -> Tensor:
+        is_compiled = self._compile and torch.is_grad_enabled() and not weights.requires_grad
+        run = _compiled_block() if is_compiled else _block
+        blocks = zip(self.model.blocks, weights.to(self.dtype).flatten(1, 2), factors, strict=True)
+        for layer, (block, weight, (up, down)) in enumerate(blocks):
             if observe is not None:
                 observe(layer, block.norm1(tokens.float()).flatten(0, 1))
             with self.autocast():
@@ -97,11 +111,37 @@ class Backbone:
         with self.autocast():
             return self.model.forward_head(self.model.norm(tokens), pre_logits=True).float()
 
+    def _piece(self, tokens: Tensor) -> int:
+        """Images in a pass without gradients. On a CPU, few enough for the activations to stay in the cache."""
+        return max(1, (2**16 if self.device.type == "cuda" else 2**11) // tokens.shape[1])
+
+    @torch.no_grad()
     def infer(self, tokens: Tensor, weights: Tensor, update: LowRank | None = None) -> Tensor:
-        """`features` without gradients. On a CPU, in pieces whose activations stay in the cache."""
-        piece = len(tokens) if self.device.type == "cuda" else max(1, 2048 // tokens.shape[1])
-        with torch.no_grad():
-            return torch.cat([self.features(part, weights, update) for part in tokens.split(piece)])
+        return torch.cat([self.features(part, weights, update) for part in tokens.split(self._piece(tokens))])
+
+    def bank(self, modules: Sequence[LowRank | None]) -> Bank:
+        """At least one module must be present."""
+        present = [module for module in modules if module]
+        rank = max(module.up.shape[-1] for module in present)
+        ups, downs = zip(
+            *(self._factors((module or present[0]).padded(rank)) for module in modules), strict=True
+        )
+        is_present = torch.tensor([module is not None for module in modules], device=self.device)
+        return Bank(torch.stack(ups, dim=1), torch.stack(downs, dim=1), is_present)
+
+    @torch.no_grad()
+    def infer_each(
+        self, tokens: Tensor, weights: Tensor, bank: Bank, images: Tensor, modules: Tensor
+    ) -> Tensor:
+        """The features of each of `images` under its entry in `modules`, all in the same passes."""
+        features = []
+        for rows, chosen in zip(
+            images.split(self._piece(tokens)), modules.split(self._piece(tokens)), strict=True
+        ):
+            pairs = zip(bank.ups, bank.downs, strict=True)
+            factors = ((up.index_select(0, chosen), down.index_select(0, chosen)) for up, down in pairs)
+            features.append(self._through_blocks(tokens[rows], weights, factors))
+        return torch.cat(features)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

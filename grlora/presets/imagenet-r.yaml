@@ -5,3 +5,4 @@ set:
   augment: {crop_scale: 0.05, crop_ratio: 1.3333333333, flip: true, test_crop: 0.875, test_interpolation: bicubic}
   train: {epochs: 50, lr: 5.0e-4, head_lr: 2.0e-3, batch_size: 64, compile: true}
   routing.kind: exhaustive
+  lms.trains: all

@@ -14,7 +14,7 @@ class Relaxation:
 
     def __init__(self, weight: Tensor, frozen: Tensor) -> None:
         self._weight = weight.detach()
-        self.remaining = frozen  # The part of U outside V.
+        self.remaining = frozen.to(subspace.device_for(len(frozen), frozen.device))  # U outside V.
         self.basis = frozen[:, :0]  # V: (inputs, relaxed)
         self.image = self._weight[:, :0]  # W·V: (outputs, relaxed)
         self.offset = frozen.new_zeros(0, 0)  # S − I
@@ -34,12 +34,11 @@ class Relaxation:
         """Relax the remaining directions within cosine ζ of the unprojected gradient's space, if any."""
 
         def split() -> tuple[Tensor, Tensor]:
-            return subspace.split_by_angle(
-                self.remaining, subspace.leading(*subspace.principal(gradient), energy), zeta
-            )
+            wanted = subspace.leading(*subspace.principal(gradient.to(self.remaining.device)), energy)
+            return subspace.split_by_angle(self.remaining, wanted, zeta)
 
-        found, self.remaining = distributed.from_first(split, gradient.device)
-        self.grow(found)
+        found, self.remaining = distributed.from_first(split, self.remaining.device)
+        self.grow(found.to(self.basis.device, non_blocking=True))
         return found.shape[1] > 0
 
     def factors(self) -> tuple[Tensor, Tensor]:

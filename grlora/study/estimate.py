@@ -14,6 +14,7 @@ from grlora.loop import Report, run
 from grlora.methods import method_class
 from grlora.storage import Folder
 
+SHORTLIST_PASSES = 3.5  # Typical; it depends on how clear the images are.
 SAMPLE_BATCHES = 4
 SAMPLE_IMAGES = 2000  # For small nets, whose steps are too short to time a few.
 
@@ -106,6 +107,6 @@ class Estimator:
                 * sum(head.align.samples * head.align.epochs for head in due)
             )
             for routing in {head.routing for head in due}:
-                passes = done if routing.kind == "exhaustive" else min(done, routing.candidates + 1)
+                passes = done if routing.kind == "exhaustive" else min(done, SHORTLIST_PASSES)
                 seconds += seen * rates.evaluated_pass * (passes if is_routed else 1)
         return Cost(seconds, stored)

@@ -1,0 +1,3 @@
+from grlora.cli import main
+
+main()
