@@ -160,14 +160,13 @@ def _grid_answer(study: Study, table: Table) -> str:
         verdicts.setdefault(row[table.header.index("Verdict")], []).append(row[0])
     reference = verdicts["reference"][0]
     clear = [
-        f"{'; '.join(labels) if len(labels) <= 3 else f'{len(labels)} settings'} {'is' if len(labels) == 1 else 'are'} {verdict}"
+        f"{verdict.capitalize()} than {reference}: {'; '.join(labels[:4])}{' and more' * (len(labels) > 4)}."
         for verdict in ("better", "worse")
         if (labels := verdicts.get(verdict))
     ]
     if clear:
-        return f"{answer} Against {reference}, {' and '.join(clear)}" + (
-            ". The rest are within noise." if "within noise" in verdicts else "."
-        )
+        rest = ["No other difference stands out from the noise."] * (len(verdicts) > len(clear) + 1)
+        return " ".join([answer, *clear, *rest])
     if "within noise" in verdicts:
         return f"{answer} Every difference from {reference} is within noise at this number of seeds."
     return f"{answer} Run more seeds to tell differences from noise."

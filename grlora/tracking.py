@@ -160,6 +160,8 @@ class Tracker:
                 if entry.files:
                     entry.files[0].copy_to(Folder.at(staging), entry.files[1])
                 client.log_artifacts(run.run_id, staging)
+        if logged.split()[1] == "failed" and "error" not in entry.tags and key != PARENT:
+            client.set_tag(run.run_id, "error", "")
         client.update_run(run.run_id, "RUNNING", entry.name)
         if entry.status != "running":
             client.set_terminated(run.run_id, STATUSES[entry.status])

@@ -3,7 +3,9 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from grlora.checkpoints import unpack
@@ -23,6 +25,7 @@ VIT = DIGITS | {
     "model.weights": "random",
     "model.image_size": 32,
     "train.epochs": 2,
+    "lms.trains": "all",
     "train.batch_size": 12,
 }
 
@@ -74,3 +77,22 @@ def assert_near(actual, expected, tolerance=1e-4):
     assert error <= tolerance * float(expected.detach().double().norm()) + 1e-9, error / float(
         expected.norm()
     )
+
+
+def write_classes(root, names, count, seed=0):
+    """A folder for each class, of noisy images in the class's own colour and of mixed sizes."""
+    random = np.random.default_rng(seed)
+    for name in names:
+        (root / name).mkdir(parents=True)
+        colour = np.random.default_rng(list(name.encode())).integers(200, size=3)
+        for index in range(count):
+            pixels = colour + random.integers(56, size=(*random.integers(20, 60, 2), 3))
+            Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{index}.png")
+
+
+def without_timing(result):
+    timed = ("latency_ms", "peak_memory_bytes")
+    metrics = {name: value for name, value in result["metrics"].items() if name not in timed}
+    return {
+        key: result[key] for key in ("accuracy_matrix", "validation", "training", "passes_per_image")
+    } | metrics

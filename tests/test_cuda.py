@@ -104,3 +104,14 @@ def test_a_users_trainer_runs_on_nccl_with_every_gpu(command, workplace):
     )
     last = json.loads((workplace / "reports.json").read_text())[-1]
     assert result_of(last["path"])["environment"]["device"] == torch.cuda.get_device_name()
+
+
+def test_streamed_images_train_as_kept_ones_do(tmp_path, monkeypatch):
+    config = tiny(projector__kind="irgp", train__precision="fp32", train__epochs=3)
+    monkeypatch.setattr("grlora.data.images.CHUNK_VALUES", 1)
+    kept = train(config, tmp_path / "kept", CUDA)
+    monkeypatch.setattr("grlora.data.stream.decoded_budget", lambda device: 0)
+    streamed = train(config, tmp_path / "streamed", CUDA)
+    assert [task["loss"] for task in streamed["training"]] == pytest.approx(
+        [task["loss"] for task in kept["training"]], rel=1e-3
+    )

@@ -21,13 +21,13 @@ def whole(images):
 @pytest.mark.parametrize(
     "config",
     [
+        tiny(lms__trains="head"),
         tiny(),
-        tiny(lms__trains="all"),
-        tiny(lms__trains="all", lms__weight=0.3, lora__alpha=4, lora__rank=2),
-        tiny("e-gr-lora", lms__trains="all"),
+        tiny(lms__weight=0.3, lora__alpha=4, lora__rank=2),
+        tiny("e-gr-lora"),
         tiny("lora-drs"),
     ],
-    ids=["default", "paper", "scaled", "e-gr-lora", "lora-drs"],
+    ids=["head-only-lms", "paper", "scaled", "e-gr-lora", "lora-drs"],
 )
 def test_losses_gradients_weights_and_predictions_equal_the_reference(config, monkeypatch):
     config = config.replace({"routing.kind": "exhaustive"})
@@ -217,9 +217,7 @@ def test_under_gpm_the_shared_weight_keeps_its_response_to_frozen_inputs():
 def test_lms_sends_no_gradient_into_the_scale_matrix():
     gradients = []
     for weight in (0, 5):
-        method, stream = start(
-            tiny(projector__kind="irgp", projector__zeta=0.5, lms__trains="all", lms__weight=weight)
-        )
+        method, stream = start(tiny(projector__kind="irgp", projector__zeta=0.5, lms__weight=weight))
         learn(method, stream[0], stream)
         method.begin_task(stream[1])
         assert method.between_epochs(stream[1], 0)

@@ -130,8 +130,8 @@ class Projector(Section):
 
 class Lms(Section):
     weight: Weight = setting(1.0, "The weight of local mismatch suppression; 0 removes it and its cost.")
-    trains: Literal["head", "all"] = setting(
-        "head", "What LMS trains. `all`, the paper's, also trains BA, at the cost of a second backward pass."
+    trains: Literal["all", "head"] = setting(
+        "all", "What LMS trains: BA and the head, as in the paper, or the head alone, which is cheaper."
     )
 
 
@@ -177,7 +177,7 @@ class Train(Section):
     lr_divisor: float = setting(2.0, "What the rate is then divided by.", gt=1)
     min_lr: Positive = setting(1e-5, "Training ends when the rate falls below this.")
     precision: Literal["auto", "fp32", "bf16"] = setting("auto", "Of a ViT's passes; `auto` is bf16 on CUDA.")
-    compile: bool = setting(False, "On CUDA, compile a ViT's blocks for training. It pays in long runs.")
+    compile: bool = setting(False, "On CUDA, compile a ViT's blocks for training.")
 
 
 class Config(Section):

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from grlora import distributed
 from grlora.data.catalog import Encoded
@@ -22,11 +22,12 @@ R = TypeVar("R")
 
 # Small batches are prepared together, up to so many values, to spread the cost of each call.
 CHUNK_VALUES = 2**20
+MOST_DECODERS = 14
 
 
 def prefetched(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """`map`, with a few items worked on ahead in threads."""
-    threads = min(torch.get_num_threads(), 12)
+    threads = min(torch.get_num_threads(), MOST_DECODERS)
     with ThreadPoolExecutor(threads) as pool:
         ahead: deque[Future[R]] = deque()
         for item in items:
@@ -41,11 +42,24 @@ def permute(inputs: Tensor, permutation: Tensor) -> Tensor:
     return inputs.flatten(2).gather(2, permutation.expand(*inputs.shape[:2], -1)).view(inputs.shape)
 
 
+class _Files(Dataset[Pixels]):
+    def __init__(self, encoded: Any, views: Views) -> None:
+        self.encoded, self.views = encoded, views
+
+    def __getitem__(self, chunk: np.ndarray) -> Pixels:
+        return collate([decode(self.encoded[index], self.views) for index in chunk], self.views)
+
+
 class PixelStore:
     """Decoded images on the device, if they take at most `budget` bytes; otherwise decoded on demand."""
 
-    def __init__(self, fetch: Callable[[], Sequence[Encoded]], views: Views, budget: int) -> None:
+    def __init__(
+        self, fetch: Callable[[], Sequence[Encoded]], views: Views, budget: int, is_reread: bool
+    ) -> None:
         self.fetch, self.views, self.budget = fetch, views, budget
+        self._is_reread = is_reread
+        self._loader: DataLoader[Pixels] | None = None
+        self._wanted: list[np.ndarray] = []
 
     @cached_property
     def _content(self) -> Pixels | Sequence[Encoded]:
@@ -62,6 +76,7 @@ class PixelStore:
 
     def release(self) -> None:
         self.__dict__.pop("_content", None)
+        self._loader = None
 
     def read(self, chunks: Sequence[np.ndarray]) -> Iterator[tuple[Pixels, Tensor]]:
         """Each chunk's pixels and its indices, on the device."""
@@ -71,17 +86,26 @@ class PixelStore:
         if isinstance(content, Pixels):
             return ((content.take(chunk), chunk) for chunk in on_device)
 
-        # A GPU outruns threads, which share Python's lock with the step. A CPU has no cores to spare.
-        is_cuda = views.device.type == "cuda"
-        loader = DataLoader(
-            chunks,  # type: ignore[arg-type]
+        return zip((pixels.to(views.device) for pixels in self._stream(chunks)), on_device, strict=True)
+
+    def _stream(self, chunks: Sequence[np.ndarray]) -> Iterable[Pixels]:
+        files = _Files(self._content, self.views)
+        if self.views.device.type != "cuda" or len(chunks) == 1:  # A CPU has no cores to spare.
+            return (files[chunk] for chunk in chunks)
+        # A GPU outruns threads, which share Python's lock with the step. Processes are slow to start,
+        # so those that serve training stay from one epoch to the next.
+        self._wanted[:] = chunks
+        loader = self._loader or DataLoader(
+            files,
             batch_size=None,
-            collate_fn=lambda chunk: collate([decode(content[index], views) for index in chunk], views),
-            num_workers=min(torch.get_num_threads(), len(chunks)) if is_cuda else 0,
-            pin_memory=is_cuda,
+            sampler=self._wanted,
+            num_workers=min(torch.get_num_threads(), MOST_DECODERS),
+            persistent_workers=self._is_reread,
+            pin_memory=True,
             generator=torch.Generator(),  # Leaves dropout's generator alone.
         )
-        return zip((pixels.to(views.device) for pixels in loader), on_device, strict=True)
+        self._loader = loader if self._is_reread else None
+        return loader
 
 
 @dataclass(frozen=True)

@@ -148,14 +148,17 @@ def _splits(data: Data, catalog: Catalog) -> dict[str, Samples]:
     return splits
 
 
-def _images(samples: Samples, classes: list[int], first: int, views: Views, budget: int) -> Images:
+def _images(
+    samples: Samples, classes: list[int], first: int, views: Views, budget: int, is_train: bool
+) -> Images:
     samples = samples[np.isin(samples.labels, classes)]
     # Files are often sorted by class, and nets with batch statistics need mixed batches.
     samples = samples[np.lexsort((samples.labels, samples.digests))]
     place = np.zeros(max(classes) + 1, np.int64)
     place[classes] = first + np.arange(len(classes))
     return Images(
-        PixelStore(samples.fetch, views, budget), torch.from_numpy(place[samples.labels]).to(views.device)
+        PixelStore(samples.fetch, views, budget, is_train),
+        torch.from_numpy(place[samples.labels]).to(views.device),
     )
 
 
@@ -180,6 +183,7 @@ def build_stream(config: Config, device: torch.device) -> list[Task]:
                         first,
                         views,
                         decoded_budget(device) // (1 if name == "train" else count),
+                        name == "train",
                     )
                     for name, samples in splits.items()
                 }

@@ -5,6 +5,7 @@ methods:
   vit:
     model.image_size: 48
     augment.crop_scale: 0.8
+    lms.trains: head
     train: {epochs: 4, batch_size: 24}
   small-net:
     model: {name: mlp, image_size: 8, channels: 1}

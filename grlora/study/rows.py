@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -33,6 +33,7 @@ class Row:
     values: dict[str, Any]  # Of the keys in its variant's space.
     settings: dict[str, Any]  # All that it reads.
     inputs: dict[str, str]  # Digests of its data and weights.
+    fixed: list[str] = field(default_factory=list)  # The keys that have only one value there.
     stage: str = "grid"  # Or search, or confirmation.
     trial: int | None = None  # In a search.
     role: str | None = None  # In confirmation: best, runner-up N or default.
@@ -85,7 +86,9 @@ class Row:
     @property
     def label(self) -> str:
         """Short enough for a progress line or an MLflow run's name."""
-        values = {"trial": self.trial} if self.trial else {} if self.role else self.values
+        values = {key: value for key, value in self.values.items() if key not in self.fixed}
+        if self.stage != "grid":
+            values = {"trial": self.trial} if self.trial else {}
         shown = [f"{key}={describe(value)}" for key, value in (values | {"seed": self.seed}).items()]
         return " ".join([*filter(None, (self.variant, self.role)), *shown])
 
@@ -139,7 +142,15 @@ class RowMaker:
         key = short_hash({name: value for name, value in settings.items() if not name.startswith(unchecked)})
         if key not in self._inputs:
             self._inputs[key] = check(config)
-        return Row(variant, dict(values), settings, self._inputs[key], stage, **labels)
+        return Row(
+            variant,
+            dict(values),
+            settings,
+            self._inputs[key],
+            list(self.fixed_values(variant or None)),
+            stage,
+            **labels,
+        )
 
     def grid(self) -> list[Row]:
         rows = [
@@ -164,10 +175,10 @@ class RowMaker:
                 key: [axis.high, axis.low] if isinstance(axis, Range) else axis for key, axis in space.items()
             }
             first = {key: values[0] for key, values in ends.items()}
-            for values in [first] + [
-                first | {key: value} for key, values in ends.items() for value in values[1:]
-            ]:
-                rows.append(self.row(variant, values, self.definition.seeds[0], "search"))
+            changes = [{key: value} for key, values in ends.items() for value in values[1:]]
+            rows += [
+                self.row(variant, first | each, self.definition.seeds[0], "search") for each in [{}, *changes]
+            ]
             self.row(variant, self.fixed_values(variant), self.definition.fresh_seeds[0], "confirmation")
         self.require_read(rows)
         return rows

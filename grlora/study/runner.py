@@ -86,6 +86,8 @@ def _conclude(record: Record) -> Any:
                 folder / "model",
             )
     discard_unneeded(record)
+    for outdated in ("tables", "figures"):
+        (folder / outdated).delete()
     return write_report([read_folder(folder)], folder)
 
 

@@ -32,9 +32,17 @@ class _Running:
     def heads(self) -> list[list[Row]]:
         return grouped(self.rows, "run")
 
-    @property
-    def label(self) -> str:
-        return self.rows[0].label + (f" (+{len(self.rows) - 1} sharing it)" if len(self.rows) > 1 else "")
+    def label(self, row: Row | None = None) -> str:
+        others = f" (+{len(self.rows) - 1} on the same training)" if len(self.rows) > 1 else ""
+        return (row or self.rows[0]).label + others
+
+    def outcome(self) -> str:
+        best = max(self.rows, key=lambda row: row.val_last or 0)
+        if best.error or not best.result:
+            return f"{self.label()}: {best.error}"
+        accuracy = f"validation {best.val_last:.2f} after " if best.val_last is not None else ""
+        seconds = best.result["seconds"]["total"]
+        return f"{self.label(best)}: {accuracy}{best.result['tasks_done']} tasks, {seconds:.0f} s"
 
 
 class Schedule:
@@ -95,17 +103,8 @@ class Schedule:
             return
         self._ended += 1
         self._set_status(running.rows, status, error)
-        best = max(running.rows, key=lambda row: row.val_last or 0)
-        outcome = error or ""
-        if best.result and not error:
-            split, accuracy = (
-                ("validation", best.val_last)
-                if best.val_last is not None
-                else ("test", best.result["metrics"]["last"])
-            )
-            outcome = f"{split} {accuracy:.2f} after {best.result['tasks_done']} tasks, {best.result['seconds']['total']:.0f} s"
         total = self._ended + len(self.running) + round(self._left)
-        self.listener.say(f"[{self._ended}/{total}] {status} {running.label}: {outcome}")
+        self.listener.say(f"[{self._ended}/{total}] {status} {running.outcome()}")
         if time.monotonic() > self._tables_due:
             discard_unneeded(self.record)
             self.write_tables()
@@ -130,7 +129,7 @@ class Schedule:
             self.tracker.update(str(row.number), row_entry(row, row.status))
 
     def _show(self) -> None:
-        shares = {each.label: each.share for each in self.running.values()}
+        shares = {each.label(): each.share for each in self.running.values()}
         self.listener.progress(
             self._ended + sum(shares.values()), self._ended + len(shares) + self._left, shares
         )

@@ -1,0 +1,232 @@
+"""A study's decisions, with the trainings run in this process instead of under Tune."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import yaml
+from helpers import CPU, DIGITS, VIT, result_of, without_timing
+
+from grlora import load
+from grlora.config import Config
+from grlora.data import sources
+from grlora.data.catalog import Catalog, Samples
+from grlora.errors import explain
+from grlora.loop import Report, run
+from grlora.storage import Folder
+from grlora.study import runner
+from grlora.study.cluster import Allocation
+from grlora.study.schedule import Schedule
+from grlora.study.selection import rungs
+from grlora.tracking import MlflowClient, tracking_uri
+
+SMALL = DIGITS | {
+    "method": "irgp",
+    "data.classes": 10,
+    "data.tasks": 4,
+    "data.validation": 0.3,
+    "train.epochs": 2,
+}
+SEARCH = {
+    "set": SMALL,
+    "space": {"train.lr": {"low": 1e-4, "high": 0.1, "log": True}, "projector.zeta": [0.5, 0.9]},
+}
+SEARCH |= {"search": "tpe", "trials": 11, "prune": True, "confirm": {"top": 2, "seeds": [1, 2]}}
+
+
+@pytest.fixture
+def study(grlora, monkeypatch):
+    """Run a study file's content. `study.jobs` lists the jobs of the last call; a `limit` interrupts it."""
+
+    def run_trials(plan, output, placement, tracker, listener):
+        schedule = Schedule(plan, output, 1, Allocation(1, 0, 1), tracker, listener)
+        while job := schedule.start_next("trial"):
+            if len(call.jobs) == call.limit:
+                raise KeyboardInterrupt
+            call.jobs.append(job)
+            try:
+                for event in run(
+                    list(map(Config.from_flat, job["configs"])), Folder.at(output) / job["folder"], CPU
+                ):
+                    if isinstance(event, Report):
+                        schedule.report("trial", 0, json.loads(json.dumps(event.results)))
+                    if not schedule.running:
+                        break
+            except RuntimeError as error:
+                schedule.end("trial", "failed", explain(error))
+
+    def call(content, output="out", status=0, limit=None):
+        call.jobs, call.limit = [], limit
+        Path("mine.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
+        found, call.output, call.errors = grlora("study", "mine.yaml", "--output", output)
+        assert found == status, call.errors
+        return pd.read_parquet(f"{output}/results.parquet")
+
+    monkeypatch.setattr(runner, "_run_trials", run_trials)
+    monkeypatch.setattr("grlora_analysis.output.Figure.savefig", lambda *_, **__: None)  # Drawing is slow.
+    return call
+
+
+def mlflow_runs():
+    client = MlflowClient(tracking_uri())
+    return client, client.search_runs([client.get_experiment_by_name("grlora").experiment_id])
+
+
+def test_a_grid_shares_trainings_and_each_row_equals_a_separate_run(study, grlora):
+    content = {"set": VIT, "space": {"gms.weight": [0, 30], "gms.tau": [0.1, 1]}, "seeds": [5]}
+    rows = study(content)
+    assert len(rows) == 4 and [len(job["configs"]) for job in study.jobs] == [3]
+    assert rows["unread"].tolist() == ["gms.tau", "gms.tau", "", ""] and len(mlflow_runs()[1]) == 5
+
+    changes = VIT | {"gms.weight": 30, "gms.tau": 1, "seed": 5, "data.validation": 0.1}
+    grlora("train", *(f"--set={key}={value}" for key, value in changes.items()), "--output", "alone")
+    assert without_timing(json.loads(Path("out/rows/00004.json").read_text())["result"]) == without_timing(
+        result_of("alone")
+    )
+
+    written = {file: file.stat().st_mtime_ns for file in Path("out").rglob("checkpoints/*")}
+    rows = study(content | {"space": content["space"] | {"routing.kind": ["shortlist", "exhaustive"]}})
+    assert len(rows) == 8 and len(mlflow_runs()[1]) == 9
+    assert written == {file: file.stat().st_mtime_ns for file in Path("out").rglob("checkpoints/*")}
+
+
+def test_a_grid_is_extended_but_not_changed(study, grlora):
+    content = {"set": SMALL, "space": {"train.lr": [0.001, 0.05]}, "seeds": [1]}
+    before = study(content)
+    assert study(content).equals(before) and not study.jobs
+    after = study(content | {"space": {"train.lr": [0.01, 0.001, 0.05]}, "seeds": [1, 2]})
+    assert len(after) == 6 and len(study.jobs) == 4 and after[:2].equals(before)
+    for change, difference in [
+        ({"set": SMALL | {"train.epochs": 3}}, "train.epochs: was 2, now 3"),
+        ({"prune": True}, "prune"),
+    ]:
+        study(content | {"seeds": [1, 2], "space": {"train.lr": [0.01, 0.001, 0.05]}} | change, status=2)
+        assert difference in study.errors
+
+    assert (
+        yaml.safe_load(Path("out/best.yaml").read_text())["set"]["train.lr"]
+        == after.groupby("train.lr")["val_last"].mean().idxmax()
+    )
+    assert grlora("train", "out/best.yaml", "--output", "best")[0] == 0
+    assert result_of("best")["config"]["train.lr"] == load("out/model").config.train.lr == 0.05
+
+
+def test_a_diverged_trial_fails_alone_and_shows_its_cause(study):
+    rows = study({"set": SMALL, "space": {"train.lr": [0.05, 1e12]}}, status=1)
+    assert rows["status"].tolist() == ["finished", "failed"] and pd.isna(rows["test_last"][1])
+    assert "diverged" in rows["error"][1] and "diverged" in Path("out/report.html").read_text()
+    (failed,) = (run for run in mlflow_runs()[1] if "error" in run.data.tags)
+    assert failed.info.status == "FAILED"
+
+
+def test_a_search_prunes_confirms_and_resumes_with_its_history(study, grlora):
+    whole = study(SEARCH)
+    searched, confirmed = (whole[whole["stage"] == stage] for stage in ("search", "confirmation"))
+    pruned = searched[searched["status"] == "pruned"]
+    assert (
+        len(searched) == 11
+        and len(pruned) >= 2
+        and pruned["val_last"].isna().all()
+        and (pruned["tasks_done"] == 2).all()
+    )
+    assert sorted(zip(confirmed["role"], confirmed["seed"], strict=True)) == [
+        (role, seed) for role in ("best", "default", "runner-up 1") for seed in (1, 2)
+    ]
+    assert set(confirmed.query("role == 'best'")["train.lr"]) == {
+        searched["train.lr"][searched["val_last"].idxmax()]
+    }
+    assert {file.name for file in Path("out/trials").iterdir()} == set(
+        whole.query("status == 'finished'")["training"]
+    )
+    assert sorted(run.data.tags["status"] for run in mlflow_runs()[1] if "row" in run.data.tags) == sorted(
+        whole["status"]
+    )
+
+    for limit in (0, 9, 4):
+        study(SEARCH, "broken", status=130, limit=limit)
+        assert "RUNNING" not in {run.info.status for run in mlflow_runs()[1]}
+        assert "So far" in grlora("report", "broken")[1]
+    kept = ["train.lr", "projector.zeta", "seed", "status", "role", "val_last", "test_last"]
+    assert study(SEARCH, "broken")[kept].equals(whole[kept]) and len(study.jobs) == 17 - 13
+    assert study(SEARCH | {"trials": 12})["trial"].max() == 12
+
+
+def test_scrambled_test_labels_change_no_choice(study, monkeypatch):
+    honest, digits = study(SEARCH), sources._digits()
+    test = digits.test
+    scrambled = Samples(
+        (test.labels + test.digests.astype(int) % 10) % 10, test.digests, test.rows, test.read
+    )
+    monkeypatch.setattr(sources, "_digits", lambda: Catalog(digits.class_names, digits.train, scrambled))
+    blind = study(SEARCH, "scrambled")
+    chosen = ["train.lr", "projector.zeta", "seed", "status", "role", "tasks_done", "val_last"]
+    assert blind[chosen].equals(honest[chosen]) and blind["test_last"].max() < 65 < honest["test_last"].max()
+    assert Path("scrambled/best.yaml").read_text() == Path("out/best.yaml").read_text()
+    study(SEARCH, status=2)
+    assert "content of the data" in study.errors
+
+
+def test_a_search_is_conditional_tries_several_heads_and_can_confirm_on_other_classes(study):
+    space = {
+        "projector.kind": ["drs", "irgp"],
+        "projector.zeta": {"low": 0.5, "high": 1},
+        "lora.rank": {"low": 1, "high": 4},
+    }
+    content = {
+        "set": VIT | {"data.classes": 4, "data.tasks": 2},
+        "space": space | {"gms.tau": {"low": 0.01, "high": 1}},
+    }
+    rows = study(
+        content
+        | {
+            "search": "random",
+            "trials": 4,
+            "heads_per_trial": 2,
+            "confirm": {"top": 1, "seeds": [1], "disjoint_classes": True},
+        }
+    )
+    searched = rows[rows["stage"] == "search"]
+    assert searched.groupby("trial")["gms.tau"].nunique().tolist() == [2] * 4 and len(study.jobs) == 6
+    assert (
+        searched["projector.zeta"].isna().equals(searched["projector.kind"] == "drs")
+        and searched["projector.kind"].nunique() == 2
+    )
+    stored = [json.loads(file.read_text()) for file in Path("out/rows").iterdir()]
+    tuned, confirmed = (
+        {c for row in stored if row["stage"] == stage for c in row["result"]["class_order"]}
+        for stage in ("search", "confirmation")
+    )
+    assert len(tuned) == len(confirmed) == 4 and not tuned & confirmed
+    assert all((row["result"]["validation"] is None) == (row["stage"] == "confirmation") for row in stored)
+
+
+def test_a_search_ends_with_its_hours_or_its_space(study):
+    small = {"set": SMALL, "search": "tpe", "confirm": {"top": 1, "seeds": [1]}}
+    assert study(small | {"space": {"train.lr": [0.01, 0.05]}, "trials": 9})["trial"].max() == 2
+    assert study(small | {"space": SEARCH["space"], "hours": 1e-6}, "timed")["trial"].max() == 1
+
+
+def test_disk_use_is_bounded_and_the_winner_is_kept(study):
+    rows = study({"set": SMALL, "space": {"train.lr": [0.0001, 0.05, 0.001]}, "keep_gb": 0})
+    assert [file.name for file in Path("out/trials").iterdir()] == [
+        rows["training"][rows["val_last"].idxmax()]
+    ]
+    assert rows["test_last"].notna().all()
+
+
+def test_mlflow_is_rebuilt_from_the_files_and_analysis_reads_it(study, grlora, monkeypatch, empty_store):
+    content = {"set": SMALL, "space": {"train.lr": [0.01, 0.05]}}
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nowhere://user:secret@127.0.0.1")
+    study(content)
+    assert "not up to date" in study.output and "secret" not in study.output
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    study(content)
+    (parent,) = (run for run in mlflow_runs()[1] if "mlflow.parentRunId" not in run.data.tags)
+    assert not study.jobs and len(mlflow_runs()[1]) == 3
+    assert grlora("report", parent.info.run_id)[0] == 0
+    assert Path("report/tables/results.csv").read_text() == Path("out/tables/results.csv").read_text()
+
+
+def test_rungs_fall_on_evaluated_tasks():
+    assert [rungs(10, 1), rungs(50, 10), rungs(4, 1), rungs(2, 1)] == [{3, 5}, {20, 30}, {2}, set()]
