@@ -18,9 +18,7 @@ def _points(study: Study, runs: pd.DataFrame, name: str) -> pd.DataFrame:
 def _lines(name: str, title: str, across: str, values: dict[str, dict[str, pd.DataFrame]]) -> list[Chart]:
     """For each y label, each setting's mean over seeds, in a band of one standard deviation."""
     values = {
-        label: lines
-        for label, lines in values.items()
-        if any(points["value"].any() for points in lines.values())
+        label: lines for label, lines in values.items() if any(points["value"].any() for points in lines.values())
     }
     if not values:
         return []
@@ -32,9 +30,7 @@ def _lines(name: str, title: str, across: str, values: dict[str, dict[str, pd.Da
                 by_seed = points.groupby([across, "row"])["value"].mean().groupby(level=across)
                 mean, std = by_seed.mean(), by_seed.std()
                 (handles[label],) = plot.plot(mean, "o-", markersize=3, color=f"C{index}")
-                plot.fill_between(
-                    mean.index, mean - std, mean + std, color=f"C{index}", alpha=0.15, linewidth=0
-                )
+                plot.fill_between(mean.index, mean - std, mean + std, color=f"C{index}", alpha=0.15, linewidth=0)
         plot.set(xlabel="Tasks learnt" if across == "task" else "Layer", ylabel=y_label)
         plot.xaxis.set_major_locator(MaxNLocator(integer=True))
     columns = max(1, 60 * len(plots) // (8 + max(map(len, handles))))
@@ -44,8 +40,7 @@ def _lines(name: str, title: str, across: str, values: dict[str, dict[str, pd.Da
 
 def _relaxed_share(study: Study, runs: pd.DataFrame) -> pd.DataFrame:
     relaxed, frozen = (
-        _points(study, runs, name).set_index(["row", "task", "index"])["value"]
-        for name in ("relaxed", "frozen")
+        _points(study, runs, name).set_index(["row", "task", "index"])["value"] for name in ("relaxed", "frozen")
     )
     return (100 * relaxed / frozen[frozen > 0]).dropna().rename("value").reset_index()
 
@@ -91,18 +86,13 @@ def curves(study: Study) -> Section:
         "Module-selection accuracy (%)": each("test_module_accuracy"),
     }
     by_layer = {
-        "Relaxed share of the frozen space (%)": {
-            label: _relaxed_share(study, runs) for label, runs in named.items()
-        },
+        "Relaxed share of the frozen space (%)": {label: _relaxed_share(study, runs) for label, runs in named.items()},
         "Recycled share of the update (%)": {
-            label: points[points["task"] > 1].eval("value = 100 * value")
-            for label, points in each("recycled").items()
+            label: points[points["task"] > 1].eval("value = 100 * value") for label, points in each("recycled").items()
         },
     }
     charts = _lines("curves", f"Accuracy over the tasks (mean ± std over seeds){which}", "task", by_task)
-    charts += _lines(
-        "layers", f"Each layer, as a mean over the tasks after the first{which}", "index", by_layer
-    )
+    charts += _lines("layers", f"Each layer, as a mean over the tasks after the first{which}", "index", by_layer)
     best = best_by_validation(settings)
     return Section("Over the tasks", charts=[*charts, _matrix(study, settings[0] if best is None else best)])
 

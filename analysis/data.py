@@ -37,10 +37,7 @@ class Axis:
     rows: pd.DataFrame  # With the key's values as text, in `level`.
     others: list[str]  # The keys that vary beside it.
     default: str | None
-
-    @property
-    def title(self) -> str:
-        return f"{self.key} ({self.variant})" if self.variant else self.key
+    title: str  # The key, with the variant if others vary it too.
 
 
 class Study:
@@ -59,9 +56,7 @@ class Study:
     def _label(self, row: dict[Any, Any]) -> str:
         unread = row["unread"].split(",")
         if row["stage"] == "grid":
-            parts = [
-                f"{key}={self.level(row, key)}" for key in self.varied(row["variant"]) if key not in unread
-            ]
+            parts = [f"{key}={self.level(row, key)}" for key in self.varied(row["variant"]) if key not in unread]
         else:
             parts = [row["role"] if row["stage"] == "confirmation" else f"trial {row['trial']:.0f}"]
         return ", ".join(filter(None, [row["variant"], *parts])) or row["method"]
@@ -69,11 +64,7 @@ class Study:
     def level(self, row: dict[Any, Any], key: str) -> str:
         """Listed values are shown in full, so that two of them never look alike."""
         value = row[key]
-        return (
-            repr(value)
-            if isinstance(value, float) and not self.is_adaptive and value % 1 > 0
-            else describe(value)
-        )
+        return repr(value) if isinstance(value, float) and not self.is_adaptive and value % 1 > 0 else describe(value)
 
     @cached_property
     def runs(self) -> pd.DataFrame:
@@ -91,9 +82,7 @@ class Study:
     def settings(self) -> Iterator[pd.DataFrame]:
         """The compared runs of each setting, in the study's order."""
         if len(self.compared):
-            yield from (
-                runs for _, runs in self.compared.groupby(["variant", "label", "setting"], sort=False)
-            )
+            yield from (runs for _, runs in self.compared.groupby(["variant", "label", "setting"], sort=False))
 
     def axes(self) -> Iterator[Axis]:
         if self.is_adaptive:
@@ -105,15 +94,16 @@ class Study:
                 reading = reading.assign(level=[self.level(row, key) for row in reading.to_dict("records")])
                 if reading["level"].nunique() > 1:
                     others = [other for other in facts["defaults"] if other != key]
-                    yield Axis(key, variant, reading, others, self.level({key: _as_stored(default)}, key))
+                    is_shared = sum(key in self.varied(name) for name in self.description["variants"]) > 1
+                    title = f"{key} ({variant})" if is_shared else key
+                    yield Axis(key, variant, reading, others, self.level({key: _as_stored(default)}, key), title)
 
 
 def load(studies: Sequence[StudyFiles]) -> list[Study]:
     if len(studies) == 1:
         return [Study(studies[0])]
     return [
-        Study(files, f"{place}-{files.description['definition']['name']}-")
-        for place, files in enumerate(studies, 1)
+        Study(files, f"{place}-{files.description['definition']['name']}-") for place, files in enumerate(studies, 1)
     ]
 
 

@@ -40,9 +40,7 @@ def _pareto_chart(labels: list[str], accuracies: list[float], costs: dict[str, l
     for name, plot in zip(FRONTS, plots, strict=True):
         front = sorted(
             (c, a)
-            for c, a, is_on in zip(
-                costs[name], accuracies, pareto_front(accuracies, costs[name]), strict=True
-            )
+            for c, a, is_on in zip(costs[name], accuracies, pareto_front(accuracies, costs[name]), strict=True)
             if is_on
         )
         plot.step(*zip(*front, strict=True), where="post", color="grey", linewidth=1, zorder=1)
@@ -50,9 +48,7 @@ def _pareto_chart(labels: list[str], accuracies: list[float], costs: dict[str, l
             plot.scatter(costs[name], accuracies, s=14)
         else:
             for index, point in enumerate(zip(costs[name], accuracies, strict=True)):
-                plot.scatter(
-                    *point, marker="os"[index // 10], label=labels[index] if plot is plots[0] else None
-                )
+                plot.scatter(*point, marker="os"[index // 10], label=labels[index] if plot is plots[0] else None)
         plot.set(xlabel=name, ylabel="Last test accuracy (%)")
     if len(labels) <= MOST_NAMED:
         figure.legend(loc="outside lower center", ncols=4 if max(map(len, labels)) < 25 else 2)

@@ -76,16 +76,13 @@ class Table:
 
     def __post_init__(self) -> None:
         """Drop the columns that are empty in every row."""
-        kept = [
-            i for i in range(len(self.header)) if any(_text(row[i]) not in ("", "–") for row in self.rows)
-        ]
+        kept = [i for i in range(len(self.header)) if any(_text(row[i]) not in ("", "–") for row in self.rows)]
         self.labels = sum(index < self.labels for index in kept)
         self.header, *self.rows = ([row[index] for index in kept] for row in (self.header, *self.rows))
 
     def without(self, *names: str) -> "Table":
         rows = [
-            [None if name in names else cell for name, cell in zip(self.header, row, strict=True)]
-            for row in self.rows
+            [None if name in names else cell for name, cell in zip(self.header, row, strict=True)] for row in self.rows
         ]
         return replace(self, rows=rows)
 
@@ -111,29 +108,20 @@ class Table:
             return " & ".join(re.sub(r"(?<![\w-])-(?=\d)", "$-$", cell) for cell in escaped) + " \\\\\n"
 
         columns = "l" * self.labels + "r" * (len(self.header) - self.labels)
-        body = (
-            f"\\toprule\n{line(self.header)}\\midrule\n{''.join(map(line, self.text_rows()))}\\bottomrule\n"
-        )
-        return f"% {' '.join(f'{self.title}. {self.note}'.split())}\n\\begin{{tabular}}{{{columns}}}\n{body}\\end{{tabular}}\n"
+        body = f"\\toprule\n{line(self.header)}\\midrule\n{''.join(map(line, self.text_rows()))}\\bottomrule\n"
+        comment = " ".join(f"{self.title}. {self.note}".split())
+        return f"% {comment}\n\\begin{{tabular}}{{{columns}}}\n{body}\\end{{tabular}}\n"
 
     def csv(self) -> str:
         records = [
-            {
-                k: v
-                for name, cell in zip(self.header, row, strict=True)
-                for k, v in _fields(name, cell).items()
-            }
+            {k: v for name, cell in zip(self.header, row, strict=True) for k, v in _fields(name, cell).items()}
             for row in self.rows
         ]
         buffer = io.StringIO()
-        names = list(
-            dict.fromkeys(name for record in sorted(records, key=len, reverse=True) for name in record)
-        )
+        names = list(dict.fromkeys(name for record in sorted(records, key=len, reverse=True) for name in record))
         writer = csv.DictWriter(buffer, names, lineterminator="\n")
         writer.writerow({name: csv_text(name) for name in names})
-        writer.writerows(
-            {name: value for name, value in record.items() if value == value} for record in records
-        )
+        writer.writerows({name: value for name, value in record.items() if value == value} for record in records)
         return buffer.getvalue()
 
 
@@ -144,9 +132,7 @@ class Chart(NamedTuple):
     pdf: bytes
 
 
-def panels(
-    count: int = 1, across: int = 3, width: float = 3.6, height: float = 2.8
-) -> tuple[Figure, list[Axes]]:
+def panels(count: int = 1, across: int = 3, width: float = 3.6, height: float = 2.8) -> tuple[Figure, list[Axes]]:
     across = min(across, count)
     down = math.ceil(count / across)
     figure = Figure(figsize=(width * across, height * down), layout="constrained")
@@ -196,13 +182,8 @@ def writer(analysis: Callable[[Study], Section]) -> Callable[[Sequence[StudyFile
 
     def write(studies: Sequence[StudyFiles], folder: Folder) -> Section:
         sections = [build(analysis, study, folder) for study in load(studies)]
-        tables, charts = (
-            [t for each in sections for t in each.tables],
-            [c for each in sections for c in each.charts],
-        )
+        tables, charts = ([t for each in sections for t in each.tables], [c for each in sections for c in each.charts])
         answer = "\n".join(filter(None, (each.answer for each in sections)))
-        return Section(
-            "", tables, charts, answer if tables or charts else "There is nothing of this kind to show yet."
-        )
+        return Section("", tables, charts, answer if tables or charts else "There is nothing of this kind to show yet.")
 
     return write

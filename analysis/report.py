@@ -10,7 +10,7 @@ from grlora_analysis.curves import curves
 from grlora_analysis.data import Study, column, finished, load
 from grlora_analysis.efficiency import efficiency
 from grlora_analysis.output import Section, Table, build, save
-from grlora_analysis.results import ACCURACIES, results
+from grlora_analysis.results import ACCURACIES, progress_note, results
 from grlora_analysis.scaling import scaling
 from grlora_analysis.sensitivity import sensitivity
 from grlora_analysis.stats import spread
@@ -53,22 +53,28 @@ def _facts(study: Study) -> dict[str, str]:
     }
 
 
-def _for_terminal(sections: list[Section]) -> list[Table]:
+def _for_terminal(sections: list[Section], is_timed: bool) -> list[Table]:
     """The main table, or the shorter ones by key when it is long; and failures."""
     main, by_key, by_size = (section.tables for section in sections[:3])
     tables = [table for table in main if table.name == "results"]
     if tables and len(tables[0].rows) > MOST_PRINTED and by_key:
         tables = by_key
-    narrow = [table.without("Test average", "BWT", "Ω new") for table in by_size or tables]
+    narrow = [table.without("Test average", "BWT", "Ω new") for table in (by_size if is_timed else []) or tables]
     return narrow + [table for table in main if table.name == "unfinished" and "Cause" in table.header]
+
+
+def _sections(study: Study, folder: Folder) -> list[Section]:
+    sections = [build(analysis, study, folder) for analysis in ANALYSES]
+    main, by_size = sections[0], sections[2]
+    if by_size.answer and study.definition["timed"]:  # It asks how things grow, not which size is best.
+        main.answer = progress_note(study) + by_size.answer
+    return sections
 
 
 def write_report(sources: Sequence[StudyFiles], folder: Folder) -> Section:
     studies = load(sources)
-    pages = [
-        (study, _facts(study), [build(analysis, study, folder) for analysis in ANALYSES]) for study in studies
-    ]
-    summary = Section("", _for_terminal(pages[0][2]), answer=pages[0][2][0].answer)
+    pages = [(study, _facts(study), _sections(study, folder)) for study in studies]
+    summary = Section("", _for_terminal(pages[0][2], studies[0].definition["timed"]), answer=pages[0][2][0].answer)
     if len(studies) > 1:
         answers = (f"{study.name}: {sections[0].answer}" for study, _, sections in pages)
         summary = Section("", [_together(studies)], answer="\n".join(answers))

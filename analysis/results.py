@@ -37,10 +37,7 @@ def _published() -> dict[tuple[str, str, str], str]:
 def published(study: Study, runs: pd.DataFrame) -> str:
     """The paper's last accuracy, if these runs follow its protocol apart from the images held out."""
     changed = json.loads(runs["changed"].iloc[0])
-    if (
-        "data.validation" not in study.definition["set"]
-        and "data.validation" not in study.description["keys"]
-    ):
+    if "data.validation" not in study.definition["set"] and "data.validation" not in study.description["keys"]:
         changed.pop("data.validation", None)
     return _published().get(
         (study.definition["preset"], runs["method"].iloc[0], json.dumps(changed, sort_keys=True)), ""
@@ -94,9 +91,7 @@ def settings_table(study: Study) -> Table:
 def trials_table(study: Study) -> Table:
     """A search's best trials. Test figures are left out, because nothing may be chosen by them."""
     searched = finished(study.runs[study.runs["stage"] == "search"])
-    settings = (
-        [runs for _, runs in searched.groupby(["variant", "setting"], sort=False)] if len(searched) else []
-    )
+    settings = [runs for _, runs in searched.groupby(["variant", "setting"], sort=False)] if len(searched) else []
     settings.sort(key=lambda runs: (-len(runs), -runs["val_last"].mean()))
     best_heads = {runs["label"].iloc[0]: runs for runs in reversed(settings)}
     keys, lines = (
@@ -111,12 +106,8 @@ def trials_table(study: Study) -> Table:
         row = runs.iloc[0]
         values = ["" if key in row["unread"].split(",") else describe(row[key]) for key in keys]
         lines.append([row["label"], *values, spread(runs["val_last"])])
-    note = (
-        "Each trial is shown with its best head setting. An empty cell is a key that the trial does not read."
-    )
-    return Table(
-        "trials", "The best trials, by validation accuracy", ["Trial", *keys, "Val last"], lines, note=note
-    )
+    note = "Each trial is shown with its best head setting. An empty cell is a key that the trial does not read."
+    return Table("trials", "The best trials, by validation accuracy", ["Trial", *keys, "Val last"], lines, note=note)
 
 
 def unfinished_table(study: Study) -> Table:
@@ -152,7 +143,11 @@ def _grid_answer(study: Study, table: Table) -> str:
     settings = list(study.settings())
     if (best := best_by_validation(settings)) is None:
         return "No run has finished."
-    answer = f"Best by validation: {best['label'].iloc[0]}, with a last test accuracy of {_figure(best, 'test_last')} over {len(finished(best))} seed(s)."
+    seeds = len(finished(best))
+    answer = (
+        f"Best by validation: {best['label'].iloc[0]}, with a last test accuracy of {_figure(best, 'test_last')} "
+        f"over {seeds} seed{'s' * (seeds > 1)}."
+    )
     if "Verdict" not in table.header or len(settings) == 1:
         return answer
     verdicts: dict[str, list[str]] = {}
@@ -178,21 +173,24 @@ def _search_answer(study: Study) -> str:
         default = _reference(study, settings, best)
         if default is not None and len(finished(default)):
             difference = paired(by_seed(best), by_seed(default))
-            outcome = {"better": "beat", "worse": "did worse than"}.get(
-                difference.verdict, "did not clearly beat"
-            )
+            outcome = {"better": "beat", "worse": "did worse than"}.get(difference.verdict, "did not clearly beat")
+            search = " for ".join(filter(None, ("The search", best["variant"].iloc[0])))
             answers.append(
-                f"The search{best['variant'].iloc[0] and ' for ' + best['variant'].iloc[0]} {outcome} the defaults on fresh seeds: "
-                f"{_figure(best, 'test_last')} against {_figure(default, 'test_last')}, a difference of {difference} ({difference.verdict})."
+                f"{search} {outcome} the defaults on fresh seeds: {_figure(best, 'test_last')} against "
+                f"{_figure(default, 'test_last')}, a difference of {difference} ({difference.verdict})."
             )
     return " ".join(answers) or "The search has no confirmed result yet."
+
+
+def progress_note(study: Study) -> str:
+    left = int(study.rows["status"].isin(["pending", "running"]).sum())
+    return f"So far, with {left} row(s) still to finish: " if left else ""
 
 
 def results(study: Study) -> Section:
     table = settings_table(study)
     answer = _search_answer(study) if study.is_adaptive else _grid_answer(study, table)
-    if left := int(study.rows["status"].isin(["pending", "running"]).sum()):
-        answer = f"So far, with {left} row(s) still to finish: {answer}"
+    answer = progress_note(study) + answer
     return Section("Results", [table, trials_table(study), unfinished_table(study)], answer=answer)
 
 

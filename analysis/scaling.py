@@ -37,6 +37,15 @@ def _table(axis: Axis) -> Table:
     return Table(f"scaling-{axis.title}", f"Scaling with {axis.title}", header, lines, note=note)
 
 
+def _trend(axis: Axis) -> str:
+    lines = _lines(axis)
+    (start, accuracy, *costs), (end, final, *later) = lines[0], lines[-1]
+    return (
+        f"From {axis.key}={start} to {end}: last test accuracy {accuracy.mean:.2f} to {final.mean:.2f}, "
+        f"time ×{sum(later[:2]) / sum(costs[:2]):.2f}, peak memory ×{later[2] / costs[2]:.2f}."
+    )
+
+
 def scaling(study: Study) -> Section:
     axes = [axis for axis in study.axes() if axis.key in SIZES and len(finished(axis.rows))]
     if not axes:
@@ -58,9 +67,8 @@ def scaling(study: Study) -> Section:
         for plot in (accuracy_plot, time_plot, memory_plot):
             label_ticks(plot, list(levels))
             plot.set_xlabel(axis.key)
-    return Section(
-        "Scaling", [_table(axis) for axis in axes], [chart("scaling", "Accuracy, time and memory", figure)]
-    )
+    charts = [chart("scaling", "Accuracy, time and memory", figure)]
+    return Section("Scaling", [_table(axis) for axis in axes], charts, "\n".join(map(_trend, axes)))
 
 
 if __name__ == "__main__":

@@ -27,18 +27,14 @@ def seed_means(axis: Axis, metric: str) -> pd.DataFrame:
         return pd.DataFrame(columns=levels, dtype=float)
     context = rows[axis.others].map(repr).agg("|".join, axis=1) if axis.others else ""
     cells = rows.assign(context=context).pivot_table(metric, ["seed", "context"], "level")
-    means = {
-        seed: part.dropna(axis=1, how="all").dropna().mean() for seed, part in cells.groupby(level="seed")
-    }
+    means = {seed: part.dropna(axis=1, how="all").dropna().mean() for seed, part in cells.groupby(level="seed")}
     return pd.DataFrame(means).T.reindex(columns=levels)
 
 
 def axis_table(axis: Axis) -> Table:
     val, test = seed_means(axis, "val_last"), seed_means(axis, "test_last")
     ran = [level for level in test if test[level].count()]
-    reference = (
-        axis.default if axis.default in ran else max(ran, key=lambda level: val[level].mean(), default=None)
-    )
+    reference = axis.default if axis.default in ran else max(ran, key=lambda level: val[level].mean(), default=None)
     lines = []
     for level, rows in axis.rows.groupby("level", sort=False):
         difference, verdict = None, ""
@@ -67,9 +63,7 @@ def _axes_chart(axes: list[Axis]) -> Chart:
             means = seed_means(axis, f"{name}_last")
             places = np.arange(means.shape[1]) + shift
             is_number = pd.api.types.is_numeric_dtype(axis.rows[axis.key])
-            plot.errorbar(
-                places, means.mean(), means.std(), fmt="o-" if is_number else "o", capsize=3, label=name
-            )
+            plot.errorbar(places, means.mean(), means.std(), fmt="o-" if is_number else "o", capsize=3, label=name)
         label_ticks(plot, list(means.columns))
         plot.set(xlabel=axis.title, ylabel="Last accuracy (%)")
     plots[0].legend()
@@ -79,10 +73,7 @@ def _axes_chart(axes: list[Axis]) -> Chart:
 def label_ticks(plot: Axes, levels: list[str]) -> None:
     is_long = sum(map(len, levels)) > 30
     plot.set_xticks(
-        range(len(levels)),
-        [level[:22] for level in levels],
-        rotation=20 * is_long,
-        ha="right" if is_long else "center",
+        range(len(levels)), [level[:22] for level in levels], rotation=20 * is_long, ha="right" if is_long else "center"
     )
 
 
@@ -131,10 +122,7 @@ def searched_trials(study: Study, variant: str) -> pd.DataFrame:
     # A pruned trial's accuracy is over fewer classes, so compare it with the others after the same task.
     accuracy = study.curves[(study.curves["name"] == "val_accuracy") & study.curves["row"].isin(rows["row"])]
     ranks = (
-        accuracy.assign(rank=accuracy.groupby("task")["value"].rank(pct=True))
-        .sort_values("task")
-        .groupby("row")
-        .last()
+        accuracy.assign(rank=accuracy.groupby("task")["value"].rank(pct=True)).sort_values("task").groupby("row").last()
     )
     rows = rows.assign(standing=(ranks["task"] + ranks["rank"]).reindex(rows["row"]).to_numpy())
     return rows.loc[rows.groupby(["trial", "seed"])["standing"].idxmax()]
@@ -148,13 +136,9 @@ def importances(trials: pd.DataFrame, keys: list[str]) -> pd.Series:
     for key in keys:
         values = trials[key].where([key not in unread.split(",") for unread in trials["unread"]])
         ranks = (
-            values.rank()
-            if pd.api.types.is_numeric_dtype(values)
-            else pd.Series(pd.factorize(values)[0], values.index)
+            values.rank() if pd.api.types.is_numeric_dtype(values) else pd.Series(pd.factorize(values)[0], values.index)
         )
-        features[key] = ranks.fillna(ranks.median()).fillna(
-            0
-        )  # Where it is not read, it should explain nothing.
+        features[key] = ranks.fillna(ranks.median()).fillna(0)  # Where it is not read, it should explain nothing.
     forest = ExtraTreesRegressor(300, min_samples_leaf=2, random_state=0)
     with warnings.catch_warnings(action="ignore"):
         forest.fit(pd.DataFrame(features), trials["standing"].rank())
@@ -194,9 +178,7 @@ def _search_section(study: Study) -> Section:
                 plot.xaxis.set_major_formatter("{x:g}")
                 plot.tick_params(which="minor", labelbottom=False)
             plot.set(xlabel=key, ylabel="Val last (%)")
-        section.charts.append(
-            chart(f"search-{variant}", f"Finished trials against each key {variant}".strip(), figure)
-        )
+        section.charts.append(chart(f"search-{variant}", f"Finished trials against each key {variant}".strip(), figure))
     return section
 
 
@@ -205,9 +187,7 @@ def sensitivity(study: Study) -> Section:
         return _search_section(study)
     axes = [axis for axis in study.axes() if len(finished(axis.rows))]
     return Section(
-        "Sensitivity",
-        [axis_table(axis) for axis in axes],
-        ([_axes_chart(axes)] if axes else []) + _heat_maps(axes),
+        "Sensitivity", [axis_table(axis) for axis in axes], ([_axes_chart(axes)] if axes else []) + _heat_maps(axes)
     )
 
 

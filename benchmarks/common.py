@@ -24,9 +24,7 @@ from grlora.storage import Folder
 
 def given_settings(description: str | None) -> dict[str, Any]:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="such as data.path=FOLDER"
-    )
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as data.path=FOLDER")
     return parse_assignments(parser.parse_args().set)
 
 
@@ -46,9 +44,9 @@ def fastest(
 
 
 def results_of(configs: Sequence[Config], folder: str | Path) -> list[dict[str, Any]]:
-    return [
-        event for event in run(configs, Folder.at(folder), default_device()) if isinstance(event, Report)
-    ][-1].results
+    return [event for event in run(configs, Folder.at(folder), default_device()) if isinstance(event, Report)][
+        -1
+    ].results
 
 
 def at_second_task(config: Config, device: torch.device) -> tuple[Method, Task]:
@@ -90,9 +88,7 @@ class PlainLora(nn.Module):
         return self.qkv(x) + torch.cat([torch.zeros_like(x), self.key(x), self.value(x)], dim=-1)
 
 
-def plain_epoch(
-    model: nn.Module, batches: Callable[[], Iterator[tuple[Tensor, Tensor]]]
-) -> Callable[[], None]:
+def plain_epoch(model: nn.Module, batches: Callable[[], Iterator[tuple[Tensor, Tensor]]]) -> Callable[[], None]:
     optimizer = torch.optim.Adam([tensor for tensor in model.parameters() if tensor.requires_grad], 5e-4)
 
     def epoch() -> None:

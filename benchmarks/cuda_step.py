@@ -39,11 +39,7 @@ def baseline(root: Path, name: str) -> Callable[[], None]:
     model.head.requires_grad_()
     for block in model.blocks:
         block.attn.qkv = PlainLora(block.attn.qkv, 10)
-    augment = [
-        transforms.RandomResizedCrop(224, (0.05, 1)),
-        transforms.RandomHorizontalFlip(),
-        transforms.ToTensor(),
-    ]
+    augment = [transforms.RandomResizedCrop(224, (0.05, 1)), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     images = torch.utils.data.Subset(
         datasets.ImageFolder(root / "train", transforms.Compose(augment)), range(64, 64 + PLAIN_IMAGES)
     )
@@ -51,8 +47,7 @@ def baseline(root: Path, name: str) -> Callable[[], None]:
         images, 64, shuffle=True, num_workers=8, pin_memory=True, persistent_workers=True
     )
     return plain_epoch(
-        model.to(CUDA),
-        lambda: ((x.to(CUDA, non_blocking=True), y.to(CUDA, non_blocking=True)) for x, y in loader),
+        model.to(CUDA), lambda: ((x.to(CUDA, non_blocking=True), y.to(CUDA, non_blocking=True)) for x, y in loader)
     )
 
 

@@ -8,7 +8,7 @@ from common import given_settings, results_of
 from grlora.settings import resolve
 
 STREAM = {"data.classes": 100, "data.tasks": 50, "data.train_per_class": 30, "data.val_per_class": None}
-STREAM |= {"data.test_per_class": 100, "train.epochs": 4, "train.batch_size": 20, "eval.every": 0}
+STREAM |= {"data.test_per_class": 100, "lms.trains": "all", "train.epochs": 4, "train.batch_size": 20, "eval.every": 0}
 KINDS = ("exhaustive", "shortlist")
 
 
@@ -16,9 +16,7 @@ def main() -> None:
     given = given_settings(__doc__)
     seeds, runs = [given["seed"]] if "seed" in given else [1993, 1996, 1997], []
     for seed in seeds:
-        configs = [
-            resolve("cifar100-mini", STREAM | given | {"seed": seed, "routing.kind": kind}) for kind in KINDS
-        ]
+        configs = [resolve("cifar100-mini", STREAM | given | {"seed": seed, "routing.kind": kind}) for kind in KINDS]
         with tempfile.TemporaryDirectory() as folder:
             runs.append(results_of(configs, folder))
     latencies = []

@@ -9,6 +9,7 @@ from torch import Tensor
 from grlora.storage import Folder
 
 FORMAT = 1
+Saved = tuple[bytes, dict[str, Any]]  # A task's safetensors file, and facts about its training.
 
 
 def pack(tensors: dict[str, Tensor]) -> bytes:
@@ -29,14 +30,14 @@ class Checkpoints:
     def __init__(self, run: Folder) -> None:
         self.folder = run / "checkpoints"
 
-    def save(self, index: int, content: bytes, facts: dict[str, Any], parent: str | None) -> dict[str, Any]:
+    def save(self, index: int, content: bytes, facts: dict[str, Any], parent: str | None) -> Saved:
         """The JSON file is written last, so a checkpoint that has one is whole."""
         facts = {"format": FORMAT, "parent": parent, "sha256": hashlib.sha256(content).hexdigest(), **facts}
         self.folder.write(f"{task_name(index)}.safetensors", content)
         self.folder.write_json(f"{task_name(index)}.json", facts)
-        return facts
+        return content, facts
 
-    def load(self, index: int, parent: str | None) -> tuple[bytes, dict[str, Any]] | None:
+    def load(self, index: int, parent: str | None) -> Saved | None:
         """None if the checkpoint is missing or damaged, or continues from another than `parent`."""
         try:
             self.folder.read_json(f"{task_name(index)}.json")

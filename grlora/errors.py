@@ -24,9 +24,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
 def redact(text: str) -> str:
     """`text` without the credentials of any URI in it."""
     text = re.sub(r"(?<=://)[^\s/:@]*(:[^\s]*)?@", "", text)
-    return re.sub(
-        r"(?i)([?&][\w-]*(?:password|pwd|secret|token|key|signature)[\w-]*=)[^&\s]+", r"\1***", text
-    )
+    return re.sub(r"(?i)([?&][\w-]*(?:password|pwd|secret|token|key|signature)[\w-]*=)[^&\s]+", r"\1***", text)
 
 
 def explain(error: BaseException) -> str:

@@ -32,8 +32,7 @@ def export_model(run: Folder, head_key: str, result: dict[str, Any], weights: st
     target.write("head.safetensors", (run / "heads").read(f"{head_key}.safetensors"))
     config = {key: value for key, value in result["config"].items() if key != "data.path"}
     target.write_json(
-        "model.json",
-        {"format": FORMAT, "config": config, "weights": weights, "tasks": result["task_classes"]},
+        "model.json", {"format": FORMAT, "config": config, "weights": weights, "tasks": result["task_classes"]}
     )
 
 
@@ -45,9 +44,7 @@ class Predicted(NamedTuple):
 class Model:
     def __init__(self, folder: Folder, device: torch.device, weights: str | None = None) -> None:
         description = folder.read_versioned("model.json", FORMAT)
-        self.config = Config.from_flat(
-            description["config"] | ({"model.weights": weights} if weights else {})
-        )
+        self.config = Config.from_flat(description["config"] | ({"model.weights": weights} if weights else {}))
         self.method = method_class(self.config.method)(self.config, device)
         if self.method.check(self.config) != description["weights"]:
             raise InputError(
@@ -77,29 +74,21 @@ class Model:
         info, views = self._task(task), self._views
         remaining = (Path(image) if isinstance(image, str) else image for image in images)
         batches = iter(lambda: list(islice(remaining, self.config.eval.batch_size)), [])
-        for pixels in prefetched(
-            lambda batch: collate([decode(image, views) for image in batch], views), batches
-        ):
+        for pixels in prefetched(lambda batch: collate([decode(image, views) for image in batch], views), batches):
             inputs = views(pixels.to(views.device))
             if info is not None and self.config.data.stream == "permuted":
                 inputs = permute(inputs, info.permutation(self.config).to(views.device))
             (prediction,) = self.method.predict(inputs, [self._head], info)
-            for label, confidence in zip(
-                prediction.labels.tolist(), prediction.confidences.tolist(), strict=True
-            ):
+            for label, confidence in zip(prediction.labels.tolist(), prediction.confidences.tolist(), strict=True):
                 yield Predicted(self.class_names[label], confidence)
 
     def _task(self, task: int | None) -> TaskInfo | None:
         if not self.method.needs_task:
             if task is not None:
-                raise InputError(
-                    f"A {self.config.method} model finds the task by itself. Leave the task out."
-                )
+                raise InputError(f"A {self.config.method} model finds the task by itself. Leave the task out.")
             return None
         if task is None or not 1 <= task <= len(self.tasks):
-            raise InputError(
-                f"A {self.config.method} model needs the images' task, from 1 to {len(self.tasks)}."
-            )
+            raise InputError(f"A {self.config.method} model needs the images' task, from 1 to {len(self.tasks)}.")
         return self.tasks[task - 1]
 
 
@@ -111,15 +100,11 @@ def _read_tensors(folder: Folder, name: str, device: torch.device) -> Tensors:
 
 
 def default_device() -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def load(path: str | Path, device: str | None = None, weights: str | Path | None = None) -> Model:
     """Open a run's or a study's `model` folder. `weights` is a local copy of the backbone's safetensors file."""
     return Model(
-        Folder.at(path), torch.device(device) if device else default_device(), weights and str(weights)
+        Folder.at(path), torch.device(device) if device else default_device(), str(weights) if weights else None
     )

@@ -87,16 +87,11 @@ def require_read(keys: Iterable[str], configs: Sequence[Config]) -> None:
             return key in reads(config.replace(changes))
 
         readers = [
-            f"{k}={json.dumps(v).strip(chr(34))}"
-            for each in _SWITCHES
-            if is_read_with(each)
-            for k, v in each.items()
+            f"{k}={json.dumps(v).strip(chr(34))}" for each in _SWITCHES if is_read_with(each) for k, v in each.items()
         ]
         methods = [name for name in METHODS if is_read_with({"method": name})]
         if not readers and not methods:
-            methods = [
-                name for name in METHODS if any(is_read_with({"method": name, **each}) for each in _SWITCHES)
-            ]
+            methods = [name for name in METHODS if any(is_read_with({"method": name, **each}) for each in _SWITCHES)]
         readers += [f"method={' or '.join(methods)}"] if methods else []
         raise InputError(
             f"{key} would have no effect: method={config.method} does not read it with these settings. "
@@ -118,14 +113,10 @@ def check(config: Config) -> dict[str, str]:
             raise InputError(f"model.channels must be 1 or 3, and {key} must have one value or one for each.")
     tasks = build_stream(config, torch.device("cpu"))
     if config.train.schedule == "plateau" and tasks[0].val is None:
-        raise InputError(
-            "train.schedule=plateau follows the validation loss. Set data.validation, such as 0.1."
-        )
+        raise InputError("train.schedule=plateau follows the validation loss. Set data.validation, such as 0.1.")
     inputs = {"data": data_fingerprint(config.data), "weights": method_class(config.method).check(config)}
     origin = config.projector.kind.rpartition(":")[0]
-    return inputs | (
-        {"projector": short_hash(Path(origin).read_bytes().hex())} if origin.endswith(".py") else {}
-    )
+    return inputs | ({"projector": short_hash(Path(origin).read_bytes().hex())} if origin.endswith(".py") else {})
 
 
 def short_hash(value: Any) -> str:
@@ -152,9 +143,5 @@ def require_same(stored: Mapping[str, Any], wanted: Mapping[str, Any], place: ob
         if (before := stored.get(key, defaults.get(key))) != (after := wanted.get(key, defaults.get(key)))
     ]
     if differences:
-        lines = [
-            f"{place} was made with other settings:",
-            *differences,
-            "Restore them, or choose a new --output.",
-        ]
+        lines = [f"{place} was made with other settings:", *differences, "Restore them, or choose a new --output."]
         raise InputError("\n".join(lines))

@@ -111,9 +111,7 @@ class Folder:
         except OSError as error:
             raise InputError(redact(f"Cannot use {self} as an output folder: {error}")) from None
         if names := [name for name in names if name not in (".lock", ".DS_Store")]:
-            raise InputError(
-                f"{self} already holds other files, such as {names[0]!r}. Choose a new --output."
-            )
+            raise InputError(f"{self} already holds other files, such as {names[0]!r}. Choose a new --output.")
 
     @contextmanager
     def locked(self, marker: str) -> Iterator[None]:
@@ -127,9 +125,7 @@ class Folder:
         try:
             lock.acquire()
         except Timeout:
-            raise InputError(
-                f"Another process is writing {self}. Wait for it, or choose a new --output."
-            ) from None
+            raise InputError(f"Another process is writing {self}. Wait for it, or choose a new --output.") from None
         except OSError as error:
             raise InputError(f"Cannot write {self}: {error.strerror}.") from None
         try:

@@ -30,13 +30,7 @@ from mlflow.exceptions import MlflowException
 PARENT = "parent"
 RETRY_SECONDS = 5
 # MLflow has no status for a pruned run. The tag `status` holds ours.
-STATUSES = {
-    "running": "RUNNING",
-    "finished": "FINISHED",
-    "failed": "FAILED",
-    "pruned": "KILLED",
-    "stopped": "KILLED",
-}
+STATUSES = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "pruned": "KILLED", "stopped": "KILLED"}
 
 
 def tracking_uri() -> str:
@@ -54,9 +48,7 @@ class Entry:
     steps: list[tuple[str, int, float]] = field(default_factory=list)  # (metric, task, value)
     metrics: dict[str, float] = field(default_factory=dict)
     documents: dict[str, Any] = field(default_factory=dict)  # JSON artifacts, by file name.
-    files: tuple[Folder, list[str]] | None = (
-        None  # Artifacts: a folder, and names of files and folders in it.
-    )
+    files: tuple[Folder, list[str]] | None = None  # Artifacts: a folder, and names of files and folders in it.
 
 
 def _text(value: Any) -> str:
@@ -119,9 +111,7 @@ class Tracker:
         self._runs: dict[str, Run] = {}
         token = None
         while True:
-            page = client.search_runs(
-                [self._experiment], f"tags.`grlora.owner` = '{self._owner}'", page_token=token
-            )
+            page = client.search_runs([self._experiment], f"tags.`grlora.owner` = '{self._owner}'", page_token=token)
             self._runs |= {run.data.tags["grlora.key"]: run for run in page}
             if not (token := page.token):
                 break
@@ -174,18 +164,14 @@ def run_artifacts(run_id: str, names: list[str]) -> Iterator[Folder]:
     """A temporary copy of some of a run's artifacts."""
     uri = tracking_uri()
     if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).exists():
-        raise InputError(
-            f"There is no MLflow store at {uri}. Run this beside mlflow.db, or set MLFLOW_TRACKING_URI."
-        )
+        raise InputError(f"There is no MLflow store at {uri}. Run this beside mlflow.db, or set MLFLOW_TRACKING_URI.")
     with tempfile.TemporaryDirectory(prefix="grlora-") as copy:
         try:
             client = MlflowClient(uri)
             for name in names:
                 client.download_artifacts(run_id, name, copy)
         except (MlflowException, OSError) as error:
-            raise InputError(
-                redact(f"MLflow run {run_id} at {uri} is not a study's parent run: {error}")
-            ) from None
+            raise InputError(redact(f"MLflow run {run_id} at {uri} is not a study's parent run: {error}")) from None
         yield Folder.at(copy)
 
 

@@ -5,6 +5,7 @@ import tempfile
 import threading
 from collections.abc import Generator, Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -110,7 +111,7 @@ def _relayed_worker(config: dict[str, Any]) -> None:
     try:
         with closing(job_events(config["job"], ray.train.torch.get_device())) as events:
             for event in events:
-                if distributed.from_first(lambda: post(event)):  # noqa: B023
+                if distributed.from_first(partial(post, event)):
                     return
     except LASTING_ERRORS as error:
         post(error)
@@ -140,7 +141,7 @@ def _fit(job: Mapping[str, Any], relay: Any, failures: list[BaseException]) -> N
 def distributed_events(job: Mapping[str, Any]) -> Generator[Progress | Report, None, None]:
     """`job_events` on Ray Train workers. It resumes after a lost worker, and closing it stops them."""
     for _ in range(ATTEMPTS):
-        relay = ray.remote(_Relay).options(num_cpus=0).remote()
+        relay: Any = ray.remote(_Relay).options(num_cpus=0).remote()
         failures: list[BaseException] = []
         thread = threading.Thread(target=_fit, args=(job, relay, failures), daemon=True)
         thread.start()

@@ -6,9 +6,7 @@ import hypothesis
 import pytest
 import torch
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
-)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 
@@ -47,10 +45,7 @@ def command(workplace):
 
     def run(*arguments, status=0, **environment):
         done = subprocess.run(
-            [sys.executable, *map(str, arguments)],
-            capture_output=True,
-            text=True,
-            env=os.environ | environment,
+            [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment
         )
         assert done.returncode == status, done.stdout + done.stderr
         return done

@@ -74,9 +74,7 @@ def result_of(folder):
 def assert_near(actual, expected, tolerance=1e-4):
     """In norm, relative to the expected tensor."""
     error = float((actual.detach().double() - expected.detach().double()).norm())
-    assert error <= tolerance * float(expected.detach().double().norm()) + 1e-9, error / float(
-        expected.norm()
-    )
+    assert error <= tolerance * float(expected.detach().double().norm()) + 1e-9, error / float(expected.norm())
 
 
 def write_classes(root, names, count, seed=0):
@@ -93,6 +91,4 @@ def write_classes(root, names, count, seed=0):
 def without_timing(result):
     timed = ("latency_ms", "peak_memory_bytes")
     metrics = {name: value for name, value in result["metrics"].items() if name not in timed}
-    return {
-        key: result[key] for key in ("accuracy_matrix", "validation", "training", "passes_per_image")
-    } | metrics
+    return {key: result[key] for key in ("accuracy_matrix", "validation", "training", "passes_per_image")} | metrics

@@ -16,11 +16,7 @@ class Adam:
         self.steps += 1
         self.first = 0.9 * self.first + 0.1 * gradient
         self.second = 0.999 * self.second + 0.001 * gradient**2
-        return (
-            -lr
-            * (self.first / (1 - 0.9**self.steps))
-            / ((self.second / (1 - 0.999**self.steps)).sqrt() + 1e-8)
-        )
+        return -lr * (self.first / (1 - 0.9**self.steps)) / ((self.second / (1 - 0.999**self.steps)).sqrt() + 1e-8)
 
 
 def logits(features, head):
@@ -40,9 +36,7 @@ class Reference:
 
     def features(self, images, weights):
         replaced = {
-            f"blocks.{layer}.attn.qkv.weight": torch.cat(
-                [block.attn.qkv.weight[: self.width], *weights[layer]]
-            )
+            f"blocks.{layer}.attn.qkv.weight": torch.cat([block.attn.qkv.weight[: self.width], *weights[layer]])
             for layer, block in enumerate(self.model.blocks)
         }
         return functional_call(self.model, replaced, images.double())
@@ -90,10 +84,7 @@ class Reference:
             gradients = dict(zip(tensors, torch.autograd.grad(loss, list(tensors.values())), strict=True))
             steps.append((loss.item(), gradients))
             cosine = (1 + math.cos(math.pi * step / len(batches))) / 2
-            rates = {
-                name: cosine * (config.train.head_lr if name == "head" else config.train.lr)
-                for name in tensors
-            }
+            rates = {name: cosine * (config.train.head_lr if name == "head" else config.train.lr) for name in tensors}
             update = {name: adams[name].update(gradients[name], rates[name]) for name in tensors}
             with torch.no_grad():
                 rows += update["head"]

@@ -30,20 +30,8 @@ def made_up(space, accuracy, seeds=range(5), defaults=None, search="grid", varia
     """A study whose accuracies are `accuracy(values, seed)`."""
     lines = []
     for number, (seed, values) in enumerate(itertools.product(seeds, space)):
-        line = {
-            "row": number,
-            "variant": variant,
-            **values,
-            "seed": seed,
-            "setting": str(values),
-            "trial": number,
-        }
-        line |= {
-            "stage": "grid" if search == "grid" else "search",
-            "role": None,
-            "status": "finished",
-            "error": None,
-        }
+        line = {"row": number, "variant": variant, **values, "seed": seed, "setting": str(values), "trial": number}
+        line |= {"stage": "grid" if search == "grid" else "search", "role": None, "status": "finished", "error": None}
         line |= {
             "method": "gr-lora",
             "unread": "",
@@ -77,9 +65,7 @@ def made_up(space, accuracy, seeds=range(5), defaults=None, search="grid", varia
         "keys": list(space[0]),
         "variants": {variant: {"defaults": defaults or space[0]}},
     }
-    return StudyFiles(
-        description | {"default_setting": str(defaults or space[0])}, pd.DataFrame(lines), curves
-    )
+    return StudyFiles(description | {"default_setting": str(defaults or space[0])}, pd.DataFrame(lines), curves)
 
 
 def grid(**axes):
@@ -123,17 +109,13 @@ def test_a_planted_effect_is_found_under_larger_differences_between_seeds():
 def test_with_no_effect_about_one_comparison_in_twenty_is_called():
     random, called = np.random.default_rng(0), 0
     for _ in range(200):
-        (axis,) = Study(
-            made_up(grid(rank=[1, 5]), lambda _, seed: 50 + seed + random.normal(), range(3))
-        ).axes()
+        (axis,) = Study(made_up(grid(rank=[1, 5]), lambda _, seed: 50 + seed + random.normal(), range(3))).axes()
         called += cells(axis_table(axis), "Verdict")[1] != "within noise"
     assert 3 <= called <= 19
 
 
 def test_without_the_default_the_reference_is_the_best_by_validation():
-    files = made_up(
-        grid(rank=[1, 5]), lambda v, seed: 50 + v["rank"] + seed / v["rank"], defaults={"rank": 10}
-    )
+    files = made_up(grid(rank=[1, 5]), lambda v, seed: 50 + v["rank"] + seed / v["rank"], defaults={"rank": 10})
     files.results["test_last"] = 100 - files.results["val_last"]
     (axis,) = Study(files).axes()
     assert cells(axis_table(axis), "Verdict")[1] == "best by validation"
@@ -157,9 +139,7 @@ def test_unfinished_and_unread_rows_bias_no_mean():
 
 def test_importance_finds_the_planted_key():
     random = np.random.default_rng(0)
-    space = [
-        {"idle": random.random(), "lr": random.random(), "kind": random.choice(["a", "b"])} for _ in range(40)
-    ]
+    space = [{"idle": random.random(), "lr": random.random(), "kind": random.choice(["a", "b"])} for _ in range(40)]
     study = Study(
         made_up(space, lambda v, _: 60 - 30 * (v["lr"] - 0.5) ** 2 + random.normal(0, 0.3), [0], search="tpe")
     )
@@ -200,8 +180,7 @@ def test_a_report_on_several_studies_is_self_contained_and_keeps_text_as_text(re
     page = (report / "report.html").read_text()
     assert "<script>" not in page and "&lt;script&gt;" in page and "href=" not in page
     assert (
-        page.index("Best by validation") < page.index("<table>")
-        and page.count('src="') == page.count('src="data:') > 0
+        page.index("Best by validation") < page.index("<table>") and page.count('src="') == page.count('src="data:') > 0
     )
     table = pd.read_csv(report / "tables/all-studies.csv")
     assert table["Setting"][0] == f"'{NASTY}, lora_rank=1" and table["Test last"].tolist() == [48, 40] * 2

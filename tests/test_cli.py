@@ -39,10 +39,7 @@ def test_help_imports_no_torch_and_the_loop_no_ray_or_mlflow(command):
         ("train --preset cifar10", "Did you mean 'cifar100'"),
         ("train --set model.name=vit_tiny_patch16", "Unknown backbone"),
         ("train --set model.name=resnet50", "resnet50 cannot be adapted"),
-        (
-            "train --set model.name=swin_tiny_patch4_window7_224",
-            "swin_tiny_patch4_window7_224 cannot be adapted",
-        ),
+        ("train --set model.name=swin_tiny_patch4_window7_224", "swin_tiny_patch4_window7_224 cannot be adapted"),
         ("train --set model.image_size=50", "patch size, 16"),
         ("train --set model.weights=absent.safetensors", "is not a file"),
         ("train --set projector.epsilon=[0.9,0.9]", "2 values for 12 layers"),
@@ -84,10 +81,7 @@ def test_bad_input_exits_with_status_2_and_names_the_cause(arguments, message, g
         ("set: {lora.rank: 1}\nspace: {lora.rank: [2]}", "both set and varied"),
         ("space: {lora.rank: [1, 2", "mine.yaml"),
         ("", "must hold keys"),
-        (
-            f"space: {{lora.rank: {list(range(1, 150))}, train.epochs: {list(range(1, 100))}}}",
-            "limit is 10,000",
-        ),
+        (f"space: {{lora.rank: {list(range(1, 150))}, train.epochs: {list(range(1, 100))}}}", "limit is 10,000"),
     ],
 )
 def test_a_bad_study_file_is_refused_with_its_cause(text, message, grlora):
@@ -112,10 +106,7 @@ def test_a_presets_own_values_are_valid(preset):
 
 def test_later_sources_win():
     assert resolve("quick", {"projector.kind": "irgp"}).projector.epsilon == 0.95
-    assert [resolve("mixture", {"method": name}).projector.epsilon for name in ("gpm", "irgp")] == [
-        0.955,
-        0.96,
-    ]
+    assert [resolve("mixture", {"method": name}).projector.epsilon for name in ("gpm", "irgp")] == [0.955, 0.96]
     assert resolve("mixture", {"method": "gpm", "projector": {"epsilon": "9e-1"}}).projector.epsilon == 0.9
 
 
@@ -126,9 +117,9 @@ def test_train_writes_its_result_and_one_mlflow_run_however_often_it_is_run(grlo
     client, result = MlflowClient(tracking_uri()), result_of("run")
     (run,) = client.search_runs([client.get_experiment_by_name("grlora").experiment_id])
     assert run.info.status == "FINISHED" and run.data.params["projector.zeta"] == "0.9"
-    assert [point.value for point in client.get_metric_history(run.info.run_id, "test_accuracy")] == result[
-        "curves"
-    ]["accuracy"]
+    assert [point.value for point in client.get_metric_history(run.info.run_id, "test_accuracy")] == result["curves"][
+        "accuracy"
+    ]
     assert run.data.metrics["relaxed by layer/02"] == result["training"][-1]["layers"]["relaxed"][1]
     assert json.loads(run.data.tags["class_order"]) == result["class_order"]
 
@@ -157,9 +148,7 @@ def test_predict_prints_csv_and_keeps_class_names_as_text(grlora, workplace):
     status, output, _ = grlora("predict", "run/model", "images")
     lines = list(csv.DictReader(io.StringIO(output)))
     assert status == 0 and len(lines) == 30
-    assert [line["label"] for line in lines] == [
-        Path(line["path"]).parent.name.replace("=", "'=") for line in lines
-    ]
+    assert [line["label"] for line in lines] == [Path(line["path"]).parent.name.replace("=", "'=") for line in lines]
 
 
 def test_trials_are_sized_to_the_nodes():

@@ -25,9 +25,7 @@ def test_full_precision_training_agrees_with_the_cpus(config, tmp_path, monkeypa
         [task["loss"] for task in cpu["training"]], rel=1e-2
     )
     assert cuda["metrics"]["macs_backbone"] == cpu["metrics"]["macs_backbone"]
-    images = list(
-        torch.randint(256, (40, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)).numpy()
-    )
+    images = list(torch.randint(256, (40, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)).numpy())
     task = 2 if METHODS[config.method].needs_task else None
     there, here = (load(tmp_path / "cuda/model", device).predict(images, task) for device in ("cuda", "cpu"))
     assert [each.label for each in there] == [each.label for each in here]
@@ -35,9 +33,7 @@ def test_full_precision_training_agrees_with_the_cpus(config, tmp_path, monkeypa
 
 @pytest.mark.parametrize("net", ["alexnet", "lenet", "resnet18"])
 def test_convolutional_nets_learn(net, tmp_path):
-    config = tiny(
-        "irgp", model__name=net, model__image_size=20, train__lr=0.01, train__epochs=10, train__batch_size=13
-    )
+    config = tiny("irgp", model__name=net, model__image_size=20, train__lr=0.01, train__epochs=10, train__batch_size=13)
     assert train(config, tmp_path, CUDA)["metrics"]["last"] > 70
 
 
@@ -45,9 +41,7 @@ def test_bf16_is_the_default_and_statistics_stay_in_full_precision(tmp_path):
     method, stream = start(tiny(), CUDA)
     exact, _ = start(tiny(train__precision="fp32"), CUDA)
     assert method.backbone.dtype == torch.bfloat16
-    assert_near(
-        method.covariances(stream[0], method.weights), exact.covariances(stream[0], exact.weights), 0.03
-    )
+    assert_near(method.covariances(stream[0], method.weights), exact.covariances(stream[0], exact.weights), 0.03)
     train(tiny(), tmp_path, CUDA)
     assert {tensor.dtype for task in checkpoints(tmp_path) for tensor in task.values()} == {torch.float32}
 
@@ -71,10 +65,7 @@ def test_a_step_never_waits_for_the_device():
 @pytest.mark.slow
 def test_compiled_training_agrees_and_later_tasks_do_not_recompile():
     changes = {"data__classes": 10, "data__tasks": 5}
-    (method, stream), (eager, _) = (
-        start(tiny(train__compile=True, **changes), CUDA),
-        start(tiny(**changes), CUDA),
-    )
+    (method, stream), (eager, _) = (start(tiny(train__compile=True, **changes), CUDA), start(tiny(**changes), CUDA))
     for task in stream:
         with torch._dynamo.config.patch(error_on_recompile=task.index > 1):
             loss = learn(method, task, stream)["loss"]

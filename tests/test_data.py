@@ -38,10 +38,7 @@ def test_the_test_view_is_the_papers_resize_and_centre_crop():
 
 
 def test_a_training_view_is_a_resized_crop_and_a_flip():
-    config, image = (
-        resolve("imagenet-r", {"augment.crop_ratio": 1, "augment.crop_scale": 0.125}),
-        photo(400, 200),
-    )
+    config, image = (resolve("imagenet-r", {"augment.crop_ratio": 1, "augment.crop_scale": 0.125}), photo(400, 200))
     noise = torch.zeros(1, NOISE_COLUMNS)
     noise[0, 1:3] = torch.tensor([1.0, 0.5])
     expected = image.resize((224, 224), Image.Resampling.BILINEAR, (150, 100, 250, 200))
@@ -64,8 +61,7 @@ def test_exif_rotation_and_other_modes_are_read_as_they_look():
     image.rotate(90, expand=True).save(rotated, "PNG", exif=exif)
     deep = Image.fromarray(np.asarray(image.convert("L")).astype(np.uint16) * 257)
     views = viewed(
-        config,
-        [image, rotated.getvalue(), image.convert("RGBA"), image.convert("CMYK"), image.convert("L"), deep],
+        config, [image, rotated.getvalue(), image.convert("RGBA"), image.convert("CMYK"), image.convert("L"), deep]
     )
     assert all(torch.equal(views[0], view) for view in views[1:4]) and torch.equal(views[4], views[5])
 
@@ -98,16 +94,8 @@ def test_the_class_order_is_the_fields(hundred):
 
 
 def test_superclasses_are_tasks_in_the_chosen_order(hundred):
-    stream = build_stream(
-        resolve("cifar100-sup", {"data.path": str(hundred), "data.superclass_order": 2}), CPU
-    )
-    assert len(stream) == 20 and stream[0].class_names == [
-        "crocodile",
-        "dinosaur",
-        "lizard",
-        "snake",
-        "turtle",
-    ]
+    stream = build_stream(resolve("cifar100-sup", {"data.path": str(hundred), "data.superclass_order": 2}), CPU)
+    assert len(stream) == 20 and stream[0].class_names == ["crocodile", "dinosaur", "lizard", "snake", "turtle"]
 
 
 @pytest.mark.parametrize(
@@ -142,21 +130,15 @@ def test_validation_is_held_out_by_class_and_by_content():
 
 
 def test_training_validation_and_test_images_are_disjoint():
-    for changes, sizes in [
-        ({"data.validation": 0.1}, [72, 8, 60]),
-        ({"data.val_per_class": 7}, [80, 14, 60]),
-    ]:
+    for changes, sizes in [({"data.validation": 0.1}, [72, 8, 60]), ({"data.val_per_class": 7}, [80, 14, 60])]:
         task = build_stream(resolve("quick", changes), CPU)[0]
-        splits = [
-            {image.tobytes() for image in part.store.fetch()} for part in (task.train, task.val, task.test)
-        ]
+        splits = [{image.tobytes() for image in part.store.fetch()} for part in (task.train, task.val, task.test)]
         assert list(map(len, splits)) == sizes and len(set().union(*splits)) == sum(sizes)
 
 
 def test_a_permuted_stream_shuffles_the_same_images_differently():
     first, second = (
-        next(task.test.shard(9))[0].flatten(1)
-        for task in build_stream(tiny("gpm", data__stream="permuted"), CPU)[:2]
+        next(task.test.shard(9))[0].flatten(1) for task in build_stream(tiny("gpm", data__stream="permuted"), CPU)[:2]
     )
     assert not torch.equal(first, second) and torch.equal(first.sort().values, second.sort().values)
 
@@ -172,12 +154,7 @@ def test_streamed_images_train_as_kept_ones_do(tmp_path, monkeypatch):
 def test_the_papers_presets_run_on_small_trees_in_their_layouts(preset, tmp_path):
     with pytest.raises(InputError, match=r"Lay (it|them) out as .*<class>/<image>"):
         check(resolve(preset, {}))
-    changes = {
-        "data.path": str(tmp_path / "data"),
-        "train.epochs": 1,
-        "data.tasks": 2,
-        "model.image_size": 32,
-    }
+    changes = {"data.path": str(tmp_path / "data"), "train.epochs": 1, "data.tasks": 2, "model.image_size": 32}
     changes |= (
         {"model.name": "test_vit", "model.weights": "random"}
         if preset in ("imagenet-r", "imagenet-a", "cub200")
@@ -186,9 +163,7 @@ def test_the_papers_presets_run_on_small_trees_in_their_layouts(preset, tmp_path
     changes |= {"data.datasets": ["first", "second"]}
     for part in ["first", "second"] if preset == "mixture" else [""]:
         for split in [""] if preset == "imagenet-a" else ["train", "test"]:
-            write_classes(
-                tmp_path / "data" / part / split, ["n01", "n02", "n03", "n04"], 3, seed=len(part + split)
-            )
+            write_classes(tmp_path / "data" / part / split, ["n01", "n02", "n03", "n04"], 3, seed=len(part + split))
     result = train(resolve(preset, changes), tmp_path / "run")
     assert len(result["class_order"]) == (8 if preset == "mixture" else 4) and result["metrics"]["last"] >= 25
 

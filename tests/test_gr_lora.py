@@ -46,15 +46,9 @@ def test_losses_gradients_weights_and_predictions_equal_the_reference(config, mo
         losses.clear()
         gradients.clear()
         method.begin_task(task)
-        batches = [
-            batch[:2] for epoch in range(config.train.epochs) for batch in epoch_batches(method, task, epoch)
-        ]
+        batches = [batch[:2] for epoch in range(config.train.epochs) for batch in epoch_batches(method, task, epoch)]
         expected = reference.learn(
-            whole(task.train)[0],
-            batches,
-            method.branches.a,
-            method.new_rows,
-            copy.deepcopy(method.old_modules),
+            whole(task.train)[0], batches, method.branches.a, method.new_rows, copy.deepcopy(method.old_modules)
         )
         learn(method, task, stream)
 
@@ -100,15 +94,11 @@ def test_the_adapted_vit_equals_timms_before_training_and_after_merging(name, si
     assert_near(backbone.features(tokens, backbone.pretrained), backbone.model(images), 1e-5)
 
     shape = (backbone.layers, len(targets), backbone.width, 4)
-    update = LowRank(
-        torch.randn(shape, generator=generator), 0.1 * torch.randn(shape, generator=generator).mT
-    )
+    update = LowRank(torch.randn(shape, generator=generator), 0.1 * torch.randn(shape, generator=generator).mT)
     merged = copy.deepcopy(backbone.model)
     for block, changes in zip(merged.blocks, update.dense(), strict=True):
         for target, change in zip(targets, changes, strict=True):
-            block.attn.qkv.weight.view(3, backbone.width, -1)[["query", "key", "value"].index(target)] += (
-                change
-            )
+            block.attn.qkv.weight.view(3, backbone.width, -1)[["query", "key", "value"].index(target)] += change
     assert not torch.equal(merged(images), backbone.model(images))
     assert_near(backbone.features(tokens, backbone.pretrained, update), merged(images), 1e-4)
     assert_near(backbone.features(tokens, backbone.merged(backbone.pretrained, update)), merged(images), 1e-4)
@@ -118,10 +108,7 @@ def test_pretrained_weights_equal_timms_at_another_image_size():
     import timm
 
     config = resolve("quick", {})
-    backbone, images = (
-        Backbone(config, CPU),
-        torch.randn(2, 3, 48, 48, generator=torch.Generator().manual_seed(0)),
-    )
+    backbone, images = (Backbone(config, CPU), torch.randn(2, 3, 48, 48, generator=torch.Generator().manual_seed(0)))
     theirs = timm.create_model(config.model.name, pretrained=True, img_size=48, num_classes=0).eval()
     assert_near(backbone.features(backbone.embed(images), backbone.pretrained), theirs(images), 1e-5)
 
@@ -138,9 +125,7 @@ def test_without_lms_the_shared_and_task_updates_sum_to_plain_loras(kind):
     plain = torch.optim.Adam(
         [{"params": [a, b], "lr": config.train.lr}, {"params": [method.new_rows], "lr": config.train.head_lr}]
     )
-    batches = [
-        batch[:2] for epoch in range(config.train.epochs) for batch in epoch_batches(method, task, epoch)
-    ]
+    batches = [batch[:2] for epoch in range(config.train.epochs) for batch in epoch_batches(method, task, epoch)]
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(plain, len(batches))
     for inputs, labels in batches:
         plain.zero_grad()
@@ -162,10 +147,7 @@ def test_predictions_do_not_depend_on_the_batch(routing):
     method, stream = start(config)
     for task in stream:
         learn(method, task, stream)
-    heads, images = (
-        [Head(config, method.fit_head(config))],
-        torch.cat([whole(task.test)[0][:6] for task in stream]),
-    )
+    heads, images = ([Head(config, method.fit_head(config))], torch.cat([whole(task.test)[0][:6] for task in stream]))
     (together,) = method.predict(images, heads, None)
     alone = [method.predict(image[None], heads, None)[0] for image in images]
     assert torch.equal(together.labels, torch.cat([each.labels for each in alone]))
@@ -187,11 +169,7 @@ def test_trainable_parameters_on_vit_b_are_the_papers(trains_a, rank, millions):
     layers, width = len(model.blocks), model.embed_dim
     projector = torch.empty(layers, width, width)
     branches = Branches(
-        config,
-        torch.empty(layers, 2, width, width),
-        Sharing(projector, projector),
-        True,
-        np.random.default_rng(0),
+        config, torch.empty(layers, 2, width, width), Sharing(projector, projector), True, np.random.default_rng(0)
     )
     learned = [*branches.learned(trains_a).values(), Learned(torch.empty(10, width), 0)]
     assert round(sum(each.tensor.numel() for each in learned) / 1e6, 2) == millions

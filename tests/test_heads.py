@@ -23,10 +23,7 @@ def generator(seed=0):
 @pytest.fixture(scope="module")
 def made():
     random, labels = generator(), torch.repeat_interleave(torch.tensor(COUNTS))
-    shared = (
-        torch.randn(len(labels), WIDTH, generator=random)
-        + 2 * torch.randn(6, WIDTH, generator=random)[labels]
-    )
+    shared = torch.randn(len(labels), WIDTH, generator=random) + 2 * torch.randn(6, WIDTH, generator=random)[labels]
     own = shared @ torch.randn(WIDTH, WIDTH, generator=random) / 2
     statistics = ClassStatistics(WIDTH, CPU)
     for classes in TASKS:
@@ -39,9 +36,7 @@ def mismatched_mean(statistics, label, task, tau):
     """Equations 10 and 11."""
     mu, own = statistics.shared_means, statistics.own_means
     weights = [math.exp(F.cosine_similarity(mu[c], mu[label], dim=0) / tau) for c in TASKS[task]]
-    return mu[label] + sum(
-        w / sum(weights) * (own[c] - mu[c]) for w, c in zip(weights, TASKS[task], strict=True)
-    )
+    return mu[label] + sum(w / sum(weights) * (own[c] - mu[c]) for w, c in zip(weights, TASKS[task], strict=True))
 
 
 def test_covariances_are_exact_and_low_rank(made):
@@ -67,12 +62,8 @@ def test_mismatched_draws_cover_the_other_tasks_evenly(made):
         4, generator()
     )
     for label in range(6):
-        others = [
-            mismatched_mean(statistics, label, task, 0.3) for task in range(3) if label not in TASKS[task]
-        ]
-        assert [
-            sum(torch.allclose(centre, mean, atol=1e-4) for centre in centres[label]) for mean in others
-        ] == [2, 2]
+        others = [mismatched_mean(statistics, label, task, 0.3) for task in range(3) if label not in TASKS[task]]
+        assert [sum(torch.allclose(centre, mean, atol=1e-4) for centre in centres[label]) for mean in others] == [2, 2]
 
 
 def test_alignment_is_sgd_on_ca_plus_weighted_gms(made):
@@ -90,9 +81,7 @@ def test_alignment_is_sgd_on_ca_plus_weighted_gms(made):
                 logits(other[batch], head), labels[batch]
             )
             velocity = 0.9 * velocity + torch.autograd.grad(loss, head)[0] + 5e-4 * head.detach()
-            head = (
-                (head - 0.01 * (1 + math.cos(math.pi * epoch / 3)) / 2 * velocity).detach().requires_grad_()
-            )
+            head = (head - 0.01 * (1 + math.cos(math.pi * epoch / 3)) / 2 * velocity).detach().requires_grad_()
     assert_near(aligned - start, head - start)
     assert torch.equal(start, kept)
 
@@ -104,9 +93,7 @@ def test_the_shortlist_takes_the_tasks_of_the_nearest_classes_by_mahalanobis_dis
     offsets = features[:, None] - statistics.shared_means
     distances = (offsets @ precision * offsets).sum(2)
     nearest = torch.stack([distances[:, classes].amin(1) for classes in TASKS], 1)
-    expected = ((nearest - nearest.amin(1, keepdim=True)) / 2 <= 4) & (
-        nearest < nearest.amax(1, keepdim=True)
-    )
+    expected = ((nearest - nearest.amin(1, keepdim=True)) / 2 <= 4) & (nearest < nearest.amax(1, keepdim=True))
     discriminant = Discriminant(statistics)
     tried = discriminant.shortlist(discriminant.class_scores(features), Routing(candidates=2, margin=4))
     assert torch.equal(tried, expected) and set(tried.sum(1).tolist()) == {1, 2}

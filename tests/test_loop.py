@@ -48,9 +48,7 @@ def test_its_saved_model_gives_the_evaluations_predictions(unbroken):
     config, folder, result = unbroken
     model = load(folder / "model", "cpu")
     for task, accuracy in zip(build_stream(config, CPU), result["accuracy_matrix"][-1], strict=True):
-        predicted = model.predict(
-            task.test.store.fetch(), task.index + 1 if model.method.needs_task else None
-        )
+        predicted = model.predict(task.test.store.fetch(), task.index + 1 if model.method.needs_task else None)
         truth = [task.class_names[label - task.first] for label in task.test.labels]
         assert 100 * sum(each.label == name for each, name in zip(predicted, truth, strict=True)) / len(
             truth
@@ -82,9 +80,7 @@ def test_a_damaged_checkpoint_is_trained_again(tmp_path):
     damaged = tmp_path / "checkpoints/task-002.safetensors"
     content = damaged.read_bytes()
     damaged.write_bytes(content[:1000])
-    assert (
-        without_timing(train(tiny(), tmp_path)) == without_timing(whole) and damaged.read_bytes() == content
-    )
+    assert without_timing(train(tiny(), tmp_path)) == without_timing(whole) and damaged.read_bytes() == content
 
 
 def test_head_settings_share_a_training_and_equal_separate_runs(tmp_path, monkeypatch):
@@ -96,9 +92,9 @@ def test_head_settings_share_a_training_and_equal_separate_runs(tmp_path, monkey
     ]
 
     def results(configs):
-        return [
-            event for event in run(configs, Folder.at(tmp_path / "shared"), CPU) if isinstance(event, Report)
-        ][-1].results
+        return [event for event in run(configs, Folder.at(tmp_path / "shared"), CPU) if isinstance(event, Report)][
+            -1
+        ].results
 
     alone = [train(config, tmp_path / str(index)) for index, config in enumerate(heads)]
     first = results(heads[:2])
@@ -153,7 +149,5 @@ def test_a_model_from_a_newer_format_or_other_weights_is_refused(tmp_path):
         file.write_text(json.dumps(description | change))
         with pytest.raises(InputError, match=message):
             load(file.parent)
-    file.write_text(
-        json.dumps(description | {"config": description["config"] | {"projector.kind": "absent.py:Code"}})
-    )
+    file.write_text(json.dumps(description | {"config": description["config"] | {"projector.kind": "absent.py:Code"}}))
     assert len(load(file.parent).class_names) == 6  # Loading never runs code that a model names.

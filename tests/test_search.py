@@ -21,16 +21,10 @@ from grlora.study.schedule import Schedule
 from grlora.study.selection import rungs
 from grlora.tracking import MlflowClient, tracking_uri
 
-SMALL = DIGITS | {
-    "method": "irgp",
-    "data.classes": 10,
-    "data.tasks": 4,
-    "data.validation": 0.3,
-    "train.epochs": 2,
-}
+SMALL = DIGITS | {"method": "irgp", "data.classes": 10, "data.tasks": 4, "data.validation": 0.3, "train.epochs": 2}
 SEARCH = {
-    "set": SMALL,
-    "space": {"train.lr": {"low": 1e-4, "high": 0.1, "log": True}, "projector.zeta": [0.5, 0.9]},
+    "set": SMALL | {"train.epochs": 6},
+    "space": {"train.lr": {"low": 0.005, "high": 0.1, "log": True}, "projector.zeta": [0.5, 0.9]},
 }
 SEARCH |= {"search": "tpe", "trials": 11, "prune": True, "confirm": {"top": 2, "seeds": [1, 2]}}
 
@@ -46,9 +40,7 @@ def study(grlora, monkeypatch):
                 raise KeyboardInterrupt
             call.jobs.append(job)
             try:
-                for event in run(
-                    list(map(Config.from_flat, job["configs"])), Folder.at(output) / job["folder"], CPU
-                ):
+                for event in run(list(map(Config.from_flat, job["configs"])), Folder.at(output) / job["folder"], CPU):
                     if isinstance(event, Report):
                         schedule.report("trial", 0, json.loads(json.dumps(event.results)))
                     if not schedule.running:
@@ -87,7 +79,7 @@ def test_a_grid_shares_trainings_and_each_row_equals_a_separate_run(study, grlor
 
     written = {file: file.stat().st_mtime_ns for file in Path("out").rglob("checkpoints/*")}
     rows = study(content | {"space": content["space"] | {"routing.kind": ["shortlist", "exhaustive"]}})
-    assert len(rows) == 8 and len(mlflow_runs()[1]) == 9
+    assert len(rows) == 8 and len(mlflow_runs()[1]) == 10  # With the parent, and the separate run.
     assert written == {file: file.stat().st_mtime_ns for file in Path("out").rglob("checkpoints/*")}
 
 
@@ -133,12 +125,8 @@ def test_a_search_prunes_confirms_and_resumes_with_its_history(study, grlora):
     assert sorted(zip(confirmed["role"], confirmed["seed"], strict=True)) == [
         (role, seed) for role in ("best", "default", "runner-up 1") for seed in (1, 2)
     ]
-    assert set(confirmed.query("role == 'best'")["train.lr"]) == {
-        searched["train.lr"][searched["val_last"].idxmax()]
-    }
-    assert {file.name for file in Path("out/trials").iterdir()} == set(
-        whole.query("status == 'finished'")["training"]
-    )
+    assert set(confirmed.query("role == 'best'")["train.lr"]) == {searched["train.lr"][searched["val_last"].idxmax()]}
+    assert {file.name for file in Path("out/trials").iterdir()} == set(whole.query("status == 'finished'")["training"])
     assert sorted(run.data.tags["status"] for run in mlflow_runs()[1] if "row" in run.data.tags) == sorted(
         whole["status"]
     )
@@ -155,9 +143,7 @@ def test_a_search_prunes_confirms_and_resumes_with_its_history(study, grlora):
 def test_scrambled_test_labels_change_no_choice(study, monkeypatch):
     honest, digits = study(SEARCH), sources._digits()
     test = digits.test
-    scrambled = Samples(
-        (test.labels + test.digests.astype(int) % 10) % 10, test.digests, test.rows, test.read
-    )
+    scrambled = Samples((test.labels + test.digests.astype(int) % 10) % 10, test.digests, test.rows, test.read)
     monkeypatch.setattr(sources, "_digits", lambda: Catalog(digits.class_names, digits.train, scrambled))
     blind = study(SEARCH, "scrambled")
     chosen = ["train.lr", "projector.zeta", "seed", "status", "role", "tasks_done", "val_last"]
@@ -209,9 +195,7 @@ def test_a_search_ends_with_its_hours_or_its_space(study):
 
 def test_disk_use_is_bounded_and_the_winner_is_kept(study):
     rows = study({"set": SMALL, "space": {"train.lr": [0.0001, 0.05, 0.001]}, "keep_gb": 0})
-    assert [file.name for file in Path("out/trials").iterdir()] == [
-        rows["training"][rows["val_last"].idxmax()]
-    ]
+    assert [file.name for file in Path("out/trials").iterdir()] == [rows["training"][rows["val_last"].idxmax()]]
     assert rows["test_last"].notna().all()
 
 

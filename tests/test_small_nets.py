@@ -18,11 +18,7 @@ PERMUTED = {"data__stream": "permuted", "train__epochs": 3}
     [
         ("alexnet", 32, [48, 576, 512, 1024, 2048]),
         ("lenet", 32, [75, 500, 3200, 800]),
-        (
-            "resnet18",
-            84,
-            [27, *[180] * 5, 20, 360, 360, 360, 360, 40, 720, 720, 720, 720, 80, 1440, 1440, 1440],
-        ),
+        ("resnet18", 84, [27, *[180] * 5, 20, 360, 360, 360, 360, 40, 720, 720, 720, 720, 80, 1440, 1440, 1440]),
     ],
 )
 def test_the_nets_have_the_papers_layers(name, size, inputs):
@@ -50,9 +46,7 @@ def test_a_constrained_layer_has_the_dense_forms_outputs_and_gradients(seed, ker
     assert_near(layer.rows(inputs) @ weight.T, expected.movedim(1, -1).reshape(-1, 5))
     wanted = [layer.weight, inputs, *(part.offset for part in constraint.relaxed)]
     gradients, dense = (torch.autograd.grad(each.sin().sum(), wanted) for each in (found, expected))
-    for gradient, reference in zip(
-        gradients, [dense[0] - dense[0] @ frozen @ frozen.T, *dense[1:]], strict=True
-    ):
+    for gradient, reference in zip(gradients, [dense[0] - dense[0] @ frozen @ frozen.T, *dense[1:]], strict=True):
         assert_near(gradient, reference)
 
 
@@ -80,10 +74,7 @@ def test_training_equals_algorithm_2_with_dense_projectors(name):
         is_searching = name == "irgp" and task.index > 0
 
         def scaled(weights, relaxed, scales):
-            return [
-                w + w @ v @ (s - torch.eye(len(s))) @ v.T
-                for w, v, s in zip(weights, relaxed, scales, strict=True)
-            ]
+            return [w + w @ v @ (s - torch.eye(len(s))) @ v.T for w, v, s in zip(weights, relaxed, scales, strict=True)]
 
         for epoch in range(3):
             if epoch and is_searching:
@@ -110,16 +101,13 @@ def test_training_equals_algorithm_2_with_dense_projectors(name):
                 loss = F.cross_entropy(forward(images, scaled(tensors[:3], relaxed, tensors[3:]))[0], labels)
                 loss = loss + beta * sum((s - torch.eye(len(s))).square().sum() for s in tensors[3:])
                 gradients = torch.autograd.grad(loss, tensors)
-                weights = [
-                    w - lr * (g - g @ u @ u.T) for w, g, u in zip(weights, gradients, frozen, strict=False)
-                ]
+                weights = [w - lr * (g - g @ u @ u.T) for w, g, u in zip(weights, gradients, frozen, strict=False)]
                 scales = [s.detach() - lr * g for s, g in zip(scales, gradients[3:], strict=True)]
         weights = scaled(weights, relaxed, scales)
         for i, rows in enumerate(forward(task.train.sample(300, task.random(0, "any"))[0], weights)[1]):
             rest = rows - rows @ frozen[i] @ frozen[i].T
             frozen[i] = torch.cat(
-                [frozen[i], top_directions(rest, rest.square().sum() - (1 - epsilon) * rows.square().sum())],
-                1,
+                [frozen[i], top_directions(rest, rest.square().sum() - (1 - epsilon) * rows.square().sum())], 1
             )
 
         facts = learn(method, task, stream)
@@ -139,13 +127,7 @@ def test_training_equals_algorithm_2_with_dense_projectors(name):
 )
 def test_frozen_unrelaxed_inputs_give_the_same_layer_output_after_training(seed, name, net, optimizer):
     config = tiny(
-        name,
-        seed=seed,
-        model__name=net,
-        train__lr=0.005,
-        train__epochs=2,
-        projector__epsilon=0.9,
-        **optimizer,
+        name, seed=seed, model__name=net, train__lr=0.005, train__epochs=2, projector__epsilon=0.9, **optimizer
     )
     method, stream = start(config)
     learn(method, stream[0], stream)
@@ -159,28 +141,18 @@ def test_frozen_unrelaxed_inputs_give_the_same_layer_output_after_training(seed,
 
 @settings(max_examples=12)
 @given(
-    st.integers(0, 1000),
-    st.sampled_from(["irgp", "irgp-exp", "trgp", "trgp-reg"]),
-    st.sampled_from(["mlp", "lenet"]),
+    st.integers(0, 1000), st.sampled_from(["irgp", "irgp-exp", "trgp", "trgp-reg"]), st.sampled_from(["mlp", "lenet"])
 )
 def test_consolidation_leaves_the_outputs_unchanged(seed, name, net):
     config = tiny(
-        name,
-        seed=seed,
-        model__name=net,
-        train__lr=0.01,
-        train__epochs=1,
-        projector__zeta=0.3,
-        projector__trust=0.1,
+        name, seed=seed, model__name=net, train__lr=0.01, train__epochs=1, projector__zeta=0.3, projector__trust=0.1
     )
     method, stream = start(config)
     learn(method, stream[0], stream)
     images, end_task, trained = next(stream[1].test.shard(100))[0], method.end_task, []
     method.end_task = lambda task: trained.append(method.active(images)) or end_task(task)
     facts = learn(method, stream[1], stream)
-    assert any(facts["layers"]["relaxed"]) and any(
-        facts["layers"]["recycled"]
-    )  # Searched, even in one epoch.
+    assert any(facts["layers"]["relaxed"]) and any(facts["layers"]["recycled"])  # Searched, even in one epoch.
     assert_near(method.logits(images, stream[1]), trained[0], 1e-5)
 
 
@@ -197,9 +169,9 @@ def test_irgp_exp_relaxes_its_share_or_by_zeta(tmp_path):
     assert layers["relaxed"] == [round(frozen / 4) for frozen in layers["frozen"]]
     counts = [
         sum(
-            train(tiny("irgp-exp", projector__relax_by="zeta", projector__zeta=zeta), tmp_path / str(zeta))[
-                "training"
-            ][1]["layers"]["relaxed"]
+            train(tiny("irgp-exp", projector__relax_by="zeta", projector__zeta=zeta), tmp_path / str(zeta))["training"][
+                1
+            ]["layers"]["relaxed"]
         )
         for zeta in (0.3, 0.99)
     ]
@@ -215,9 +187,7 @@ def test_convolutions_have_their_own_zeta(tmp_path):
 def test_plateau_stops_early_and_keeps_the_best_weights(tmp_path):
     changes = {"train__schedule": "plateau", "train__patience": 1, "train__lr": 0.5, "train__min_lr": 0.2}
     changes |= {"data__stream": "permuted"}  # Six classes a task, so that validation is not perfect.
-    method, stream = start(
-        tiny("irgp", data__validation=0.3, train__epochs=200, projector__zeta=0.3, **changes)
-    )
+    method, stream = start(tiny("irgp", data__validation=0.3, train__epochs=200, projector__zeta=0.3, **changes))
     for task in stream[:2]:
         seen, measure = [], type(method).validation_loss
         validation = next(task.val.shard(256))
@@ -229,16 +199,14 @@ def test_plateau_stops_early_and_keeps_the_best_weights(tmp_path):
 
         method.validation_loss = recorded
         assert learn(method, task, stream)["epochs"] == len(seen) < 200
-        assert F.cross_entropy(
-            method.logits(validation[0], task), validation[1] - task.first
-        ).item() == pytest.approx(min(seen), rel=1e-3)
+        assert F.cross_entropy(method.logits(validation[0], task), validation[1] - task.first).item() == pytest.approx(
+            min(seen), rel=1e-3
+        )
 
 
 @pytest.mark.parametrize("net", ["alexnet", "resnet18"])
 def test_batch_norm_is_frozen_after_the_first_task_and_takes_a_batch_of_one(net):
-    method, stream = start(
-        tiny("irgp", model__name=net, model__image_size=20, train__epochs=1, train__batch_size=25)
-    )
+    method, stream = start(tiny("irgp", model__name=net, model__image_size=20, train__epochs=1, train__batch_size=25))
     learn(method, stream[0], stream)
     norms = {name: tensor.clone() for name, tensor in method.net.state_dict().items() if tensor.ndim == 1}
     learn(method, stream[1], stream)

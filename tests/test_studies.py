@@ -19,11 +19,7 @@ from grlora.study.cluster import LOOPBACK
 from grlora.tracking import MlflowClient, tracking_uri
 
 SMALL = options(DIGITS | {"method": "irgp"})
-TINY = {
-    key: value
-    for key, value in VIT.items()
-    if key not in ("data.tasks", "data.train_per_class", "model.name")
-}
+TINY = {key: value for key, value in VIT.items() if key not in ("data.tasks", "data.train_per_class", "model.name")}
 
 
 def children():
@@ -58,11 +54,7 @@ def test_the_rank_sweep_fills_its_folder_and_mlflow_and_prints_only_its_own_line
             run.data.metrics["test_last"] == row["test_last"]
             and {"class_order", "version.torch"} <= run.data.tags.keys()
         )
-        assert [point.step for point in client.get_metric_history(run.info.run_id, "val_accuracy")] == [
-            1,
-            2,
-            3,
-        ]
+        assert [point.step for point in client.get_metric_history(run.info.run_id, "val_accuracy")] == [1, 2, 3]
         assert [each.path for each in client.list_artifacts(run.info.run_id)] == ["result.json"]
 
 
@@ -74,7 +66,7 @@ def test_the_rank_sweep_fills_its_folder_and_mlflow_and_prints_only_its_own_line
             "projector_sweep",
             ["--space", "projector.beta=0.1,10"],
             9,
-            ["figures/heat-map-projector.zeta-projector.beta-relaxation.pdf", "figures/layers.png"],
+            ["figures/heat-map-projector.zeta-projector.beta.pdf", "figures/layers.png"],
         ),
         ("suppression_sweep", ["--space", "lms.weight=0,1"], 24, ["tables/sensitivity-gms.tau.tex"]),
         ("ablation", [], 6, ["figures/curves.pdf"]),
@@ -84,7 +76,7 @@ def test_the_rank_sweep_fills_its_folder_and_mlflow_and_prints_only_its_own_line
             "scaling",
             ["--set", "data.train_per_class=13", "--set", "model.name=test_vit", "--space", "data.tasks=2,3"],
             6,
-            ["tables/scaling-workers-workers.md"],
+            ["tables/scaling-workers.md"],
         ),
     ],
 )
@@ -93,15 +85,19 @@ def test_each_study_runs_in_a_tiny_form(name, arguments, rows, files, command):
     done = command(ROOT / f"studies/{name}.py", *settings, *arguments, "--seeds", 1993, "--output", "out")
     results = pd.read_parquet("out/results.parquet")
     assert done.stderr == "" and len(results) == len(children()[2]) == rows
-    assert set(results["status"]) <= {"finished", "pruned"} and all(
-        Path("out", file).stat().st_size for file in files
-    )
+    assert set(results["status"]) <= {"finished", "pruned"} and all(Path("out", file).stat().st_size for file in files)
 
 
 @pytest.mark.slow
 def test_a_cluster_runs_two_worker_trials_with_pruning(command, workplace):
     environment = {"RAY_AUTH_TOKEN": secrets.token_hex(32)} | LOOPBACK
-    hold = "from grlora.study.cluster import ray_session\nwith ray_session(workers=2):\n import ray; print(ray.get_runtime_context().gcs_address, flush=True); input()"
+    hold = """
+from grlora.study.cluster import ray_session
+with ray_session(workers=2):
+    import ray
+    print(ray.get_runtime_context().gcs_address, flush=True)
+    input()
+"""
     Path("mine.yaml").write_text("space: {train.lr: [0.05, 0.04, 0.00001, 0.06]}\nprune: true")
     with subprocess.Popen(
         [sys.executable, "-c", hold],
@@ -152,10 +148,7 @@ def test_a_stopped_or_killed_study_resumes_to_the_unbroken_results(command):
         with subprocess.Popen(
             [sys.executable, *study, "out"], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
         ) as driver:
-            while (
-                len(list(Path("out").glob("trials/*/checkpoints/*.json"))) < checkpoints
-                and driver.poll() is None
-            ):
+            while len(list(Path("out").glob("trials/*/checkpoints/*.json"))) < checkpoints and driver.poll() is None:
                 time.sleep(0.05)
             family = psutil.Process(driver.pid).children(recursive=True)
             driver.send_signal(stop)
@@ -181,9 +174,7 @@ def test_the_wheel_holds_the_studies_and_runs_one(command, workplace):
     command("-m", "pip", "install", "--quiet", "--no-deps", "--target", "site", "./source")
     shutil.rmtree("source")
     site = {"PYTHONPATH": str(workplace / "site")}
-    assert (
-        str(workplace) in command("-c", "import grlora_search_spaces as s; print(s.__file__)", **site).stdout
-    )
+    assert str(workplace) in command("-c", "import grlora_search_spaces as s; print(s.__file__)", **site).stdout
     command(
         "-m",
         "grlora",

@@ -18,9 +18,7 @@ def basis(seed, width, size):
 @st.composite
 def spaces(draw):
     width, seed = draw(st.integers(2, 12)), draw(seeds)
-    return basis(seed, width, draw(st.integers(1, width))), basis(
-        seed + 1, width, draw(st.integers(1, width))
-    )
+    return basis(seed, width, draw(st.integers(1, width))), basis(seed + 1, width, draw(st.integers(1, width)))
 
 
 def greedy(frozen, wanted, zeta):

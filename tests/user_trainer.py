@@ -6,12 +6,7 @@ from pathlib import Path
 
 from grlora.study.cluster import ray_session
 
-folder, workers, gpus, config = (
-    Path(sys.argv[1]),
-    int(sys.argv[2]),
-    float(sys.argv[3]),
-    json.loads(sys.argv[4]),
-)
+folder, workers, gpus, config = (Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), json.loads(sys.argv[4]))
 with ray_session(workers=workers):
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
@@ -24,7 +19,5 @@ with ray_session(workers=workers):
         scaling_config=ScalingConfig(num_workers=workers, use_gpu=gpus > 0),
         run_config=RunConfig(name="mine", storage_path=str(folder)),
     ).fit()
-    reports = [
-        {"path": checkpoint.path, "metrics": metrics} for checkpoint, metrics in result.best_checkpoints
-    ]
+    reports = [{"path": checkpoint.path, "metrics": metrics} for checkpoint, metrics in result.best_checkpoints]
     (folder / "reports.json").write_text(json.dumps(reports))

@@ -11,36 +11,20 @@ from typer import Argument, Option
 from grlora.errors import DivergedError, InputError, explain, redact
 
 Preset = Annotated[str | None, Option(metavar="NAME", help="A named set of settings. The default is quick.")]
-Assignments = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
-]
-Output = Annotated[
-    str | None, Option(metavar="DIR", help="A folder or an s3:// URI. The same one again resumes.")
-]
+Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
+Output = Annotated[str | None, Option(metavar="DIR", help="A folder or an s3:// URI. The same one again resumes.")]
 Workers = Annotated[int, Option(min=1, max=1024, metavar="N", help="DDP workers for each run.")]
-Gpus = Annotated[
-    float | None, Option(metavar="X", help="From 0 to 1. By default, GPUs are used if there are any.")
-]
+Gpus = Annotated[float | None, Option(metavar="X", help="From 0 to 1. By default, GPUs are used if there are any.")]
 Concurrent = Annotated[int | None, Option(min=1, metavar="N", help="The most runs at a time.")]
-Address = Annotated[
-    str | None, Option("--address", metavar="ADDRESS", help="A Ray cluster. RAY_ADDRESS works too.")
-]
+Address = Annotated[str | None, Option("--address", metavar="ADDRESS", help="A Ray cluster. RAY_ADDRESS works too.")]
 DryRun = Annotated[bool, Option("--dry-run", help="List the runs and estimate their time and disk.")]
-Sources = Annotated[
-    list[str], Argument(metavar="STUDY...", help="Study folders, or ids of their MLflow parent runs.")
-]
-Destination = Annotated[
-    str | None, Option(metavar="DIR", help="The default is the study's folder, or else ./report.")
-]
+Sources = Annotated[list[str], Argument(metavar="STUDY...", help="Study folders, or ids of their MLflow parent runs.")]
+Destination = Annotated[str | None, Option(metavar="DIR", help="The default is the study's folder, or else ./report.")]
 
 
 def _new_app(help: str | None = None) -> typer.Typer:
     return typer.Typer(
-        help=help,
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
+        help=help, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
     )
 
 
@@ -49,9 +33,7 @@ app = _new_app("Hyperparameter and scaling studies in continual learning.")
 
 @app.command()
 def study(
-    name: Annotated[
-        str, Argument(metavar="NAME|FILE.yaml", help="Such as rank_sweep, or your own study file.")
-    ],
+    name: Annotated[str, Argument(metavar="NAME|FILE.yaml", help="Such as rank_sweep, or your own study file.")],
     preset: Preset = None,
     assignments: Assignments = None,
     space: Annotated[
@@ -77,21 +59,14 @@ def study(
 
     placement = running.Placement(workers, gpus_per_worker, max_concurrent, address)
     running.study(
-        name,
-        {k: v for k, v in options.items() if v is not None},
-        settings,
-        varied,
-        output,
-        placement,
-        dry_run,
+        name, {k: v for k, v in options.items() if v is not None}, settings, varied, output, placement, dry_run
     )
 
 
 @app.command()
 def train(
     file: Annotated[
-        Path | None,
-        Argument(metavar="[FILE.yaml]", help="Settings to start from, such as a study's best.yaml."),
+        Path | None, Argument(metavar="[FILE.yaml]", help="Settings to start from, such as a study's best.yaml.")
     ] = None,
     preset: Preset = None,
     assignments: Assignments = None,
@@ -110,11 +85,7 @@ def train(
     from grlora.cli import running
 
     running.train(
-        preset or stored_preset,
-        settings,
-        output,
-        running.Placement(workers, gpus_per_worker, 1, address),
-        dry_run,
+        preset or stored_preset, settings, output, running.Placement(workers, gpus_per_worker, 1, address), dry_run
     )
 
 
@@ -123,9 +94,7 @@ def _analyse(write: Callable[..., Any], sources: list[str], output: str | None) 
     from grlora.storage import Folder
     from grlora.study.files import mlflow_run_id, read_study
 
-    folder = Folder.at(
-        output or (sources[0] if len(sources) == 1 and not mlflow_run_id(sources[0]) else "report")
-    )
+    folder = Folder.at(output or (sources[0] if len(sources) == 1 and not mlflow_run_id(sources[0]) else "report"))
     show_summary(write([read_study(source) for source in sources], folder))
     print(f"\nWritten to {shortened(folder)}")
 
@@ -143,14 +112,20 @@ def predict(
     model: Annotated[str, Argument(help="A run's or a study's model folder.")],
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Images, or folders of them.")],
     task: Annotated[int | None, Option(metavar="N", help="The images' task, for a small net.")] = None,
-    weights: Annotated[
-        str | None, Option(metavar="FILE", help="A local copy of the backbone's weights.")
-    ] = None,
+    weights: Annotated[str | None, Option(metavar="FILE", help="A local copy of the backbone's weights.")] = None,
 ) -> None:
     """Print path, label and confidence as CSV."""
     from grlora.cli.predicting import print_predictions
 
     print_predictions(model, paths, task, weights)
+
+
+@app.command()
+def settings() -> None:
+    """List every setting, as Markdown."""
+    from grlora.config.schema import settings_table
+
+    print(settings_table())
 
 
 @app.command()

@@ -29,11 +29,7 @@ def duration(seconds: float) -> str:
 
 def shortened(folder: Folder) -> str:
     path = Path(folder.path)
-    return (
-        str(path.relative_to(Path.cwd()))
-        if folder.is_local and path.is_relative_to(Path.cwd())
-        else str(folder)
-    )
+    return str(path.relative_to(Path.cwd())) if folder.is_local and path.is_relative_to(Path.cwd()) else str(folder)
 
 
 class Display:
@@ -48,11 +44,7 @@ class Display:
             TextColumn("{task.fields[left]}"),
         )
         self._bars = Progress(
-            *columns,
-            console=self._console,
-            transient=True,
-            refresh_per_second=2,
-            disable=not self._console.is_terminal,
+            *columns, console=self._console, transient=True, refresh_per_second=2, disable=not self._console.is_terminal
         )
         self._whole = self._bars.add_task(title, total=None, left="")
         self._parts: dict[str, TaskID] = {}

@@ -24,9 +24,7 @@ MOST_LISTED = 100
 
 
 def _default_output(name: str, preset: str, settings: dict[str, Any]) -> str:
-    return f"runs/{name}-{preset}" + (
-        f"-{short_hash(repr(sorted(settings.items())))[:6]}" if settings else ""
-    )
+    return f"runs/{name}-{preset}" + (f"-{short_hash(repr(sorted(settings.items())))[:6]}" if settings else "")
 
 
 @contextmanager
@@ -61,13 +59,10 @@ def _show_estimate(trainings: list[list[Config]], count: float, workers: int, al
     torch.set_num_threads(allocation.threads)
     estimator = Estimator(device)
     sample = trainings[:: -(-len(trainings) // MOST_LISTED)]
-    seconds, stored = (
-        count * sum(column) / len(sample) for column in zip(*map(estimator.cost, sample), strict=True)
-    )
-    print(
-        f"About {duration(seconds / workers / min(allocation.concurrent, count))} and {stored / 1e6:,.0f} MB of checkpoints, "
-        "from a short measurement on this machine. Start-up adds to that; pruning and early stopping save."
-    )
+    seconds, stored = (count * sum(column) / len(sample) for column in zip(*map(estimator.cost, sample), strict=True))
+    wall = duration(seconds / workers / min(allocation.concurrent, count))
+    print(f"About {wall} and {stored / 1e6:,.0f} MB of checkpoints, from a short measurement on this machine.")
+    print("Start-up adds to that; pruning and early stopping save.")
 
 
 def _dry_run(plan: Plan, placement: Placement) -> None:
@@ -80,15 +75,10 @@ def _dry_run(plan: Plan, placement: Placement) -> None:
         )
     else:
         show_table(
-            ["row", "status", "setting"],
-            [(row.number, row.status, row.label) for row in plan.rows[:MOST_LISTED]],
-            3,
+            ["row", "status", "setting"], [(row.number, row.status, row.label) for row in plan.rows[:MOST_LISTED]], 3
         )
     count = len(pending) + plan.trainings_to_come()
-    print(
-        f"\n{len(plan.rows)} rows so far; " if definition.is_adaptive else f"\n{len(plan.rows)} rows; ",
-        end="",
-    )
+    print(f"\n{len(plan.rows)} rows so far; " if definition.is_adaptive else f"\n{len(plan.rows)} rows; ", end="")
     print(
         f"{count:.0f} trainings to run"
         + (f", or as many as {definition.hours:g} hours allow." if definition.hours else ".")
@@ -140,15 +130,7 @@ def train(
     with _resumable(name) as display:
         ending = run_once(config, name, output, placement, display)
     metrics = flat_metrics(ending.outcome)
-    shown = (
-        "val_last",
-        "test_last",
-        "test_average",
-        "test_bwt",
-        "test_omega_new",
-        "passes_per_image",
-        "seconds_total",
-    )
+    shown = ("val_last", "test_last", "test_average", "test_bwt", "test_omega_new", "passes_per_image", "seconds_total")
     print()
     show_table(["metric", "value"], [(key, f"{metrics[key]:.2f}") for key in shown if key in metrics])
     _show_files(Folder.at(output), ["result.json", "model"], ending)

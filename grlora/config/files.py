@@ -81,18 +81,12 @@ def read_settings(file: Path) -> tuple[str | None, dict[str, Any]]:
     content = read_yaml(file)
     preset, settings = content.pop("preset", None), content.pop("set", {})
     if content or not isinstance(settings, dict):
-        raise InputError(
-            f"{file} may hold only a 'preset', and settings under 'set'. For a study, use `grlora study`."
-        )
+        raise InputError(f"{file} may hold only a 'preset', and settings under 'set'. For a study, use `grlora study`.")
     return preset and str(preset), flatten(settings)
 
 
 def yaml_files(package: str) -> dict[str, Traversable]:
-    return {
-        file.name.removesuffix(".yaml"): file
-        for file in files(package).iterdir()
-        if file.name.endswith(".yaml")
-    }
+    return {file.name.removesuffix(".yaml"): file for file in files(package).iterdir() if file.name.endswith(".yaml")}
 
 
 @dataclass(frozen=True)

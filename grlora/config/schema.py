@@ -1,5 +1,6 @@
 """Every setting, with its type, default and help text."""
 
+import json
 import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -32,15 +33,7 @@ class Section(BaseModel):
 
 class Data(Section):
     source: Literal[
-        "digits",
-        "folder",
-        "cifar100",
-        "mnist",
-        "imagenet-r",
-        "imagenet-a",
-        "cub200",
-        "mini-imagenet",
-        "mixture",
+        "digits", "folder", "cifar100", "mnist", "imagenet-r", "imagenet-a", "cub200", "mini-imagenet", "mixture"
     ] = setting("digits", "The data set. It decides what happens when `data.path` is not given.")
     path: str | None = setting(None, "A folder of class folders or of Parquet files.", min_length=1)
     stream: Literal["split", "permuted", "superclass", "datasets"] = setting(
@@ -59,9 +52,7 @@ class Data(Section):
     superclass_order: int = setting(1, "Which of CIFAR-100 Sup's five task orders.", ge=1, le=5)
     datasets: list[str] = setting([], "The folders inside `data.path`, one for each task.")
     train_per_class: Count | None = setting(None, "Use the first so many training images of each class.")
-    val_per_class: Count | None = setting(
-        None, "Validate on so many images after those; no run trains on them."
-    )
+    val_per_class: Count | None = setting(None, "Validate on so many images after those; no run trains on them.")
     test_per_class: Count | None = setting(None, "Use the first so many test images of each class.")
     validation: float = setting(
         0.0, "The share of each class's training images held out. Studies make it 0.1 if it is 0.", ge=0, lt=1
@@ -83,9 +74,7 @@ class Augment(Section):
     crop_scale: Share = setting(1.0, "Training crops cover at least this share of the area; 1 is no crop.")
     crop_ratio: float = setting(1.0, "Their largest aspect ratio; 1 is square.", ge=1)
     flip: bool = setting(False, "Mirror half of the training images.")
-    test_crop: Share | None = setting(
-        None, "Test on this central share of the short side; null is all the image."
-    )
+    test_crop: Share | None = setting(None, "Test on this central share of the short side; null is all the image.")
     test_interpolation: Literal["bilinear", "bicubic"] = setting("bilinear", "How test images are resized.")
 
 
@@ -104,28 +93,18 @@ class Lora(Section):
 
 class Projector(Section):
     kind: str = setting("drs", "`drs`, `gpm`, `irgp`, or your own as `file.py:Class` or `module:Class`.")
-    epsilon: Share | list[Share] = setting(
-        0.99, "ε, the share of energy that a subspace keeps; or one a layer."
-    )
+    epsilon: Share | list[Share] = setting(0.99, "ε, the share of energy that a subspace keeps; or one a layer.")
     epsilon_step: float = setting(0.0, "Added to ε with each task.", ge=0, lt=1)
     gain: Positive | None = setting(None, "Scales the `drs` projector; null is 1/√k for k directions.")
-    zeta: Share = setting(
-        0.9, "ζ: a frozen direction is relaxed if its cosine with the gradient's space is ≥ ζ."
-    )
+    zeta: Share = setting(0.9, "ζ: a frozen direction is relaxed if its cosine with the gradient's space is ≥ ζ.")
     zeta_conv: Share | None = setting(None, "ζ for convolutions; null is `projector.zeta`.")
     beta: Weight = setting(1.0, "β, the weight of the penalty ‖S − I‖².")
     relax_by: Literal["share", "zeta"] = setting("share", "How `irgp-exp` chooses its directions.")
     share: Share = setting(0.5, "The share of the frozen space that `irgp-exp` relaxes.")
-    trust: Share = setting(
-        0.5, "TRGP trusts an old task whose space holds this share of the gradient's norm."
-    )
-    images: Count | list[Count] = setting(
-        300, "Images behind a small net's frozen space; or one count a layer."
-    )
+    trust: Share = setting(0.5, "TRGP trusts an old task whose space holds this share of the gradient's norm.")
+    images: Count | list[Count] = setting(300, "Images behind a small net's frozen space; or one count a layer.")
     search_images: Count = setting(64, "Images behind the gradient of each search for directions to relax.")
-    search_energy: Share | None = setting(
-        None, "The share of that gradient's energy that is kept; null is ε."
-    )
+    search_energy: Share | None = setting(None, "The share of that gradient's energy that is kept; null is ε.")
 
 
 class Lms(Section):
@@ -148,9 +127,7 @@ class Align(Section):
 
 
 class Routing(Section):
-    kind: Literal["exhaustive", "shortlist"] = setting(
-        "shortlist", "Try every task's module, or the likeliest."
-    )
+    kind: Literal["exhaustive", "shortlist"] = setting("shortlist", "Try every task's module, or the likeliest.")
     candidates: Count = setting(8, "The most modules that `shortlist` tries for an image.")
     margin: Weight = setting(6.0, "It tries those whose log-likelihood is this close to the best one's.")
 
@@ -210,9 +187,7 @@ class Config(Section):
             problem = error.errors()[0]
             key = next(key for key in values if problem["loc"][: key.count(".") + 1] == tuple(key.split(".")))
             reason = problem["msg"].removeprefix("Value error, ")
-            raise InputError(
-                f"{key}={reprlib.repr(values[key])}: {reason}. ({FIELDS[key].description})"
-            ) from None
+            raise InputError(f"{key}={reprlib.repr(values[key])}: {reason}. ({FIELDS[key].description})") from None
 
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump())
@@ -245,6 +220,11 @@ FIELDS = _fields(Config)
 
 def keys_of(*sections: str) -> set[str]:
     return {key for key in FIELDS if key.partition(".")[0] in sections}
+
+
+def settings_table() -> str:
+    lines = [f"| `{key}` | `{json.dumps(field.default)}` | {field.description} |" for key, field in FIELDS.items()]
+    return "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *lines])
 
 
 # These never change what training does, so runs that differ only in them share one training.

@@ -27,10 +27,7 @@ class Samples:
 
     @classmethod
     def of(
-        cls,
-        labels: Sequence[int] | np.ndarray,
-        digests: Sequence[int],
-        read: Callable[[np.ndarray], Sequence[Encoded]],
+        cls, labels: Sequence[int] | np.ndarray, digests: Sequence[int], read: Callable[[np.ndarray], Sequence[Encoded]]
     ) -> "Samples":
         return cls(np.asarray(labels, np.int64), np.array(digests, np.uint64), np.arange(len(labels)), read)
 

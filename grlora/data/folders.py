@@ -41,9 +41,7 @@ def file_samples(files: Sequence[Path], labels: Sequence[int]) -> Samples:
 
 def read_folders(root: Path) -> Catalog:
     inside = _subfolders(root)
-    roots = {
-        SPLIT_NAMES[folder.name.lower()]: folder for folder in inside if folder.name.lower() in SPLIT_NAMES
-    }
+    roots = {SPLIT_NAMES[folder.name.lower()]: folder for folder in inside if folder.name.lower() in SPLIT_NAMES}
     if "train" not in roots:
         roots = {"train": root}
     found = {

@@ -53,9 +53,7 @@ class _Files(Dataset[Pixels]):
 class PixelStore:
     """Decoded images on the device, if they take at most `budget` bytes; otherwise decoded on demand."""
 
-    def __init__(
-        self, fetch: Callable[[], Sequence[Encoded]], views: Views, budget: int, is_reread: bool
-    ) -> None:
+    def __init__(self, fetch: Callable[[], Sequence[Encoded]], views: Views, budget: int, is_reread: bool) -> None:
         self.fetch, self.views, self.budget = fetch, views, budget
         self._is_reread = is_reread
         self._loader: DataLoader[Pixels] | None = None
@@ -68,7 +66,7 @@ class PixelStore:
         canvas = np.zeros(3, np.int64)
         parts = (encoded[start : start + 32] for start in range(0, len(encoded), 32))
         for part in prefetched(lambda images: [decode(image, self.views) for image in images], parts):
-            canvas = np.max([canvas, *(pixels.shape for pixels, _ in part)], axis=0)
+            canvas = np.maximum(canvas, np.max([pixels.shape for pixels, _ in part], axis=0))
             if len(encoded) * canvas.prod() > self.budget:
                 return encoded
             decoded += part
@@ -117,9 +115,7 @@ class Images:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def batches(
-        self, batches: Sequence[np.ndarray], noise: Tensor | None = None
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, batches: Sequence[np.ndarray], noise: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """The inputs and labels at each array of indices; augmented, given a row of noise for each image."""
         if not batches:
             return

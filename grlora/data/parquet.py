@@ -21,9 +21,7 @@ def _column(schema: pa.Schema, candidates: Sequence[str], root: Path) -> str:
     for name in candidates:
         if name in schema.names:
             return name
-    raise InputError(
-        f"The Parquet files in {root} have no column {' or '.join(candidates)}, only {schema.names}."
-    )
+    raise InputError(f"The Parquet files in {root} have no column {' or '.join(candidates)}, only {schema.names}.")
 
 
 def _split_of(file: Path, root: Path) -> str:
@@ -35,14 +33,10 @@ def _samples(dataset: ds.Dataset, column: str, labels: list[int], root: Path) ->
     is_struct = pa.types.is_struct(dataset.schema.field(column).type)
     content = {"bytes": ds.field(column, "bytes") if is_struct else ds.field(column)}
     digests: list[int] = []
-    for batch in dataset.to_batches(
-        columns=content, batch_size=1024, batch_readahead=1, fragment_readahead=1
-    ):
+    for batch in dataset.to_batches(columns=content, batch_size=1024, batch_readahead=1, fragment_readahead=1):
         images = batch["bytes"].to_pylist()
         if not all(isinstance(image, bytes) for image in images):
-            raise InputError(
-                f"Column {column!r} of the Parquet files in {root} must hold every image's bytes."
-            )
+            raise InputError(f"Column {column!r} of the Parquet files in {root} must hold every image's bytes.")
         digests += map(digest, images)
 
     def read(rows: np.ndarray) -> list[Encoded]:
@@ -62,9 +56,7 @@ def read_parquet(root: Path, files: Sequence[Path]) -> Catalog:
     image_column, label_column = _column(schema, IMAGE_COLUMNS, root), _column(schema, LABEL_COLUMNS, root)
     values = {split: dataset.to_table([label_column])[0].to_pylist() for split, dataset in datasets.items()}
 
-    features = (
-        json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    )
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     declared = dict(enumerate(features.get(label_column, {}).get("names", [])))
     classes = sorted(set(values["train"]) - {None, -1})
     label_of = {value: label for label, value in enumerate(classes)}

@@ -59,9 +59,7 @@ def _download(source: str) -> Catalog:
     except (OSError, RuntimeError) as error:
         raise _missing(source, f"Could not download {source} ({' '.join(str(error).split())}).") from None
     names = [name.split(" - ")[0] for name in train.classes]
-    return Catalog(
-        names, *(_array_samples(np.asarray(part.data), np.asarray(part.targets)) for part in (train, test))
-    )
+    return Catalog(names, *(_array_samples(np.asarray(part.data), np.asarray(part.targets)) for part in (train, test)))
 
 
 @lru_cache(8)

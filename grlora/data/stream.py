@@ -105,26 +105,20 @@ def _task_classes(config: Config, catalog: Catalog) -> list[list[int]]:
             raise InputError(f"data.tasks={data.tasks}, but CIFAR-100 has {len(SUPERCLASSES)} superclasses.")
         by_label = sorted(name for names in SUPERCLASSES for name in names)
         if len(catalog.class_names) != len(by_label):
-            raise InputError(
-                f"data.stream=superclass needs CIFAR-100, not {len(catalog.class_names)} classes."
-            )
+            raise InputError(f"data.stream=superclass needs CIFAR-100, not {len(catalog.class_names)} classes.")
         order = TASK_ORDERS[data.superclass_order - 1][: data.tasks]
         return [[by_label.index(name) for name in SUPERCLASSES[index]] for index in order]
     if data.task_classes:
         if not all(data.task_classes):
             raise InputError("data.task_classes holds a task with no classes.")
-        labels = iter(
-            _labels_of([name for task in data.task_classes for name in task], catalog, "data.task_classes")
-        )
+        labels = iter(_labels_of([name for task in data.task_classes for name in task], catalog, "data.task_classes"))
         return [[next(labels) for _ in task] for task in data.task_classes]
     order = class_order(config, catalog)
     groups = [order[: data.first_task]] if data.first_task else []
     rest, tasks = order[data.first_task or 0 :], data.tasks - len(groups)
     if not 1 <= tasks <= len(rest):
         first = f" with data.first_task={data.first_task}" if data.first_task else ""
-        raise InputError(
-            f"{len(order)} classes cannot fill data.tasks={data.tasks}{first}. Change data.tasks."
-        )
+        raise InputError(f"{len(order)} classes cannot fill data.tasks={data.tasks}{first}. Change data.tasks.")
     return groups + [group.tolist() for group in np.array_split(rest, tasks)]
 
 
@@ -137,28 +131,21 @@ def _splits(data: Data, catalog: Catalog) -> dict[str, Samples]:
         splits["val"] = catalog.val.per_class(0, data.val_per_class)
     elif data.val_per_class:
         if not data.train_per_class:
-            raise InputError(
-                "data.val_per_class takes the images after data.train_per_class. Set both, or neither."
-            )
-        splits["val"] = catalog.train.per_class(
-            data.train_per_class, data.train_per_class + data.val_per_class
-        )
+            raise InputError("data.val_per_class takes the images after data.train_per_class. Set both, or neither.")
+        splits["val"] = catalog.train.per_class(data.train_per_class, data.train_per_class + data.val_per_class)
     elif data.validation:
         splits["train"], splits["val"] = splits["train"].hold_out(data.validation)
     return splits
 
 
-def _images(
-    samples: Samples, classes: list[int], first: int, views: Views, budget: int, is_train: bool
-) -> Images:
+def _images(samples: Samples, classes: list[int], first: int, views: Views, budget: int, is_train: bool) -> Images:
     samples = samples[np.isin(samples.labels, classes)]
     # Files are often sorted by class, and nets with batch statistics need mixed batches.
     samples = samples[np.lexsort((samples.labels, samples.digests))]
     place = np.zeros(max(classes) + 1, np.int64)
     place[classes] = first + np.arange(len(classes))
     return Images(
-        PixelStore(samples.fetch, views, budget, is_train),
-        torch.from_numpy(place[samples.labels]).to(views.device),
+        PixelStore(samples.fetch, views, budget, is_train), torch.from_numpy(place[samples.labels]).to(views.device)
     )
 
 
@@ -190,8 +177,7 @@ def build_stream(config: Config, device: torch.device) -> list[Task]:
             if is_permuted:
                 permutation = info.permutation(config)
                 images = {
-                    name: Images(part.store, part.labels, permutation.to(device))
-                    for name, part in images.items()
+                    name: Images(part.store, part.labels, permutation.to(device)) for name, part in images.items()
                 }
             for name, part in images.items():
                 if not len(part):
@@ -200,20 +186,10 @@ def build_stream(config: Config, device: torch.device) -> list[Task]:
                         "Its classes need more images."
                     )
             tasks.append(
-                Task(
-                    info.index,
-                    first,
-                    info.class_names,
-                    classes,
-                    images["train"],
-                    images["test"],
-                    images.get("val"),
-                )
+                Task(info.index, first, info.class_names, classes, images["train"], images["test"], images.get("val"))
             )
     return tasks
 
 
 def data_fingerprint(data: Data) -> str:
-    return hashlib.sha256("".join(catalog.fingerprint() for catalog in catalogs(data)).encode()).hexdigest()[
-        :16
-    ]
+    return hashlib.sha256("".join(catalog.fingerprint() for catalog in catalogs(data)).encode()).hexdigest()[:16]

@@ -34,18 +34,12 @@ def _kernel(distance: Tensor, interpolation: str) -> Tensor:
     return torch.where(distance < 1, near, far * (distance < 2))
 
 
-def _resampler(
-    start: Tensor, extent: Tensor, filled: Tensor, canvas: int, size: int, interpolation: str
-) -> Tensor:
+def _resampler(start: Tensor, extent: Tensor, filled: Tensor, canvas: int, size: int, interpolation: str) -> Tensor:
     """(n, size, canvas) antialiased weights along one axis. `start` and `extent` are shares of `filled`."""
     step = (extent * filled / size)[:, None, None]
-    centres = (start * filled)[:, None, None] + step * (
-        torch.arange(size, device=start.device)[:, None] + 0.5
-    )
+    centres = (start * filled)[:, None, None] + step * (torch.arange(size, device=start.device)[:, None] + 0.5)
     sources = torch.arange(canvas, device=start.device) + 0.5
-    weights = _kernel((sources - centres).abs() / step.clamp(min=1), interpolation) * (
-        sources < filled[:, None, None]
-    )
+    weights = _kernel((sources - centres).abs() / step.clamp(min=1), interpolation) * (sources < filled[:, None, None])
     return weights / weights.sum(dim=2, keepdim=True)
 
 
@@ -71,8 +65,7 @@ class Views:
         self.augment, self.device = config.augment, device
         self.size, self.channels = config.model.image_size, config.model.channels
         self.mean, self.std = (
-            torch.tensor(values, device=device).reshape(-1, 1, 1)
-            for values in (config.model.mean, config.model.std)
+            torch.tensor(values, device=device).reshape(-1, 1, 1) for values in (config.model.mean, config.model.std)
         )
 
     @property
@@ -89,16 +82,12 @@ class Views:
             extents = torch.ones_like(pixels.sizes)
             if augment.test_crop:
                 extents = augment.test_crop * _largest_extents(pixels.aspects, 1.0)
-            images = self._resize(
-                images, pixels.sizes, (1 - extents) / 2, extents, augment.test_interpolation
-            )
+            images = self._resize(images, pixels.sizes, (1 - extents) / 2, extents, augment.test_interpolation)
         if noise is not None and augment.flip:
             images = torch.where(noise[:, 0, None, None, None] < 0.5, images.flip(3), images)
         return images.sub_(self.mean).div_(self.std)
 
-    def _resize(
-        self, images: Tensor, sizes: Tensor, starts: Tensor, extents: Tensor, interpolation: str
-    ) -> Tensor:
+    def _resize(self, images: Tensor, sizes: Tensor, starts: Tensor, extents: Tensor, interpolation: str) -> Tensor:
         rows, columns = (
             _resampler(starts[:, axis], extents[:, axis], sizes[:, axis], canvas, self.size, interpolation)
             for axis, canvas in enumerate(images.shape[2:])

@@ -27,9 +27,7 @@ def draw_mismatched(
     turns = torch.arange(epoch * count, (epoch + 1) * count, device=drifts.device) % (tasks - 1)
     others = (own + 1 + turns) % tasks
     features = statistics.deviations(count, generator)
-    for draws, centres, chosen in zip(
-        features, statistics.shared_means[:, None] + drifts, others, strict=True
-    ):
+    for draws, centres, chosen in zip(features, statistics.shared_means[:, None] + drifts, others, strict=True):
         draws.add_(centres[chosen])
     return features
 
@@ -47,13 +45,9 @@ def align(head: Tensor, statistics: ClassStatistics, settings: Align, gms: Gms, 
         optimizer.param_groups[0]["lr"] = settings.lr * (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
         terms = [(1.0, draw_own(statistics, settings.samples, own_draws))]
         if drifts is not None:
-            terms.append(
-                (gms.weight, draw_mismatched(statistics, drifts, settings.samples, epoch, mismatched_draws))
-            )
+            terms.append((gms.weight, draw_mismatched(statistics, drifts, settings.samples, epoch, mismatched_draws)))
         terms = [(weight, F.normalize(drawn, dim=2, out=drawn).flatten(0, 1)) for weight, drawn in terms]
-        for batch in torch.randperm(len(labels), generator=own_draws, device=device).split(
-            settings.batch_size
-        ):
+        for batch in torch.randperm(len(labels), generator=own_draws, device=device).split(settings.batch_size):
             rows, targets = COSINE_SCALE * F.normalize(head, dim=1), labels[batch]
             losses = [
                 weight * F.cross_entropy(F.linear(drawn.index_select(0, batch), rows), targets)

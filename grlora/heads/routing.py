@@ -20,9 +20,7 @@ class Discriminant:
     def __init__(self, statistics: ClassStatistics) -> None:
         pooled = statistics.covariance_sum / len(statistics)
         variance = pooled.diagonal().mean().clamp(min=1e-6)
-        shrunk = (1 - SHRINKAGE) * pooled + SHRINKAGE * variance * torch.eye(
-            len(pooled), device=pooled.device
-        )
+        shrunk = (1 - SHRINKAGE) * pooled + SHRINKAGE * variance * torch.eye(len(pooled), device=pooled.device)
         means = statistics.shared_means.double()
         self.weights = torch.linalg.solve(shrunk, means.T)
         self.biases = -(means * self.weights.T).sum(dim=1) / 2

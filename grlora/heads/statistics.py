@@ -21,9 +21,7 @@ def summarise(shared: Tensor, own: Tensor, labels: Tensor, classes: range) -> Te
     }
     for label in classes:
         features = own[labels == label].double()
-        energies, directions = subspace.principal(
-            (features - features.mean(dim=0)) / max(len(features) - 1, 1) ** 0.5
-        )
+        energies, directions = subspace.principal((features - features.mean(dim=0)) / max(len(features) - 1, 1) ** 0.5)
         record[f"spread.{label}"] = (directions * energies.sqrt()).T.float()
     return record
 
@@ -68,6 +66,4 @@ class ClassStatistics:
         unit = F.normalize(self.shared_means, dim=1)
         affinities = (unit @ unit.T / tau).split(self.task_sizes, dim=1)
         moves = (self.own_means - self.shared_means).split(self.task_sizes)
-        return torch.stack(
-            [each.softmax(dim=1) @ move for each, move in zip(affinities, moves, strict=True)], dim=1
-        )
+        return torch.stack([each.softmax(dim=1) @ move for each, move in zip(affinities, moves, strict=True)], dim=1)

@@ -16,9 +16,7 @@ def evaluate(method: Method, heads: Sequence[Head], tasks: Sequence[Task], split
     for column, task in enumerate(tasks):
         for inputs, labels in getattr(task, split).shard(method.config.eval.batch_size):
             predictions = method.predict(inputs, heads, task if method.needs_task else None)
-            for (correct, passes, routed, routable), prediction in zip(
-                counts[:, :, column], predictions, strict=True
-            ):
+            for (correct, passes, routed, routable), prediction in zip(counts[:, :, column], predictions, strict=True):
                 correct += (prediction.labels == labels).sum()
                 passes += prediction.passes
                 if prediction.modules is not None:
@@ -26,12 +24,7 @@ def evaluate(method: Method, heads: Sequence[Head], tasks: Sequence[Task], split
                     routable += len(labels)
     images = [len(getattr(task, split)) for task in tasks]
     return [
-        {
-            "images": images,
-            "correct": correct,
-            "passes": sum(passes),
-            "routed": routed if any(routable) else None,
-        }
+        {"images": images, "correct": correct, "passes": sum(passes), "routed": routed if any(routable) else None}
         for correct, passes, routed, routable in distributed.total(counts).tolist()
     ]
 
@@ -39,6 +32,4 @@ def evaluate(method: Method, heads: Sequence[Head], tasks: Sequence[Task], split
 def accuracies_unaligned(method: Method, tasks: Sequence[Task]) -> list[float]:
     """Test accuracy on tasks that are not learnt yet, for forward transfer."""
     (counts,) = evaluate(method, [Head(method.config, {})], tasks, "test")
-    return [
-        100 * correct / images for correct, images in zip(counts["correct"], counts["images"], strict=True)
-    ]
+    return [100 * correct / images for correct, images in zip(counts["correct"], counts["images"], strict=True)]

@@ -55,14 +55,10 @@ def epoch_batches(method: Method, task: Task, epoch: int) -> Iterator[tuple[Tens
     rank, workers = distributed.rank(), distributed.workers()
     random = task.random(config.seed, "epoch", epoch)
     order = random.permutation(count)
-    batches = [
-        order[start : start + config.train.batch_size] for start in range(0, count, config.train.batch_size)
-    ]
+    batches = [order[start : start + config.train.batch_size] for start in range(0, count, config.train.batch_size)]
     noise = None
     if task.train.store.views.is_random:
-        noise = torch.from_numpy(random.random((count, NOISE_COLUMNS), np.float32)).to(
-            method.device, non_blocking=True
-        )
+        noise = torch.from_numpy(random.random((count, NOISE_COLUMNS), np.float32)).to(method.device, non_blocking=True)
     # A worker with no image must still take part in the reduction, so it runs one at no weight.
     parts = [batch[rank::workers] if rank < len(batch) else batch[:1] for batch in batches]
     for batch, (inputs, labels) in zip(batches, task.train.batches(parts, noise), strict=True):
@@ -80,15 +76,10 @@ def fit(method: Method, task: Task, tasks: int) -> Generator[Progress, None, Fit
     pauses = range(per_epoch, steps, per_epoch) or range(steps // 2, steps // 2 + 1)
     for epoch in range(settings.epochs):
         total = torch.zeros((), device=method.device)
-        for step, (inputs, labels, weight) in enumerate(
-            epoch_batches(method, task, epoch), epoch * per_epoch
-        ):
+        for step, (inputs, labels, weight) in enumerate(epoch_batches(method, task, epoch), epoch * per_epoch):
             if step in pauses and method.between_epochs(task, epoch):
                 del loss_of  # DDP's hooks on the tensors go only with it.
-                optimizer, loss_of = (
-                    ProjectedOptimizer(method.learned(), settings, optimizer),
-                    objective(method),
-                )
+                optimizer, loss_of = (ProjectedOptimizer(method.learned(), settings, optimizer), objective(method))
             loss = loss_of(inputs, labels)
             loss = loss if weight == 1 else loss * weight
             loss.backward()
@@ -97,9 +88,7 @@ def fit(method: Method, task: Task, tasks: int) -> Generator[Progress, None, Fit
             total += loss.detach()
         mean_loss = float(distributed.total(total)) / (per_epoch * distributed.workers())
         if not math.isfinite(mean_loss):
-            raise DivergedError(
-                f"Training diverged in task {task.index + 1}, epoch {epoch + 1}. Lower train.lr."
-            )
+            raise DivergedError(f"Training diverged in task {task.index + 1}, epoch {epoch + 1}. Lower train.lr.")
         yield Progress(task.index + (epoch + 1) / (settings.epochs + 1), tasks)
         if plateau and plateau.should_stop():
             break

@@ -1,6 +1,7 @@
 """After each task, fit and evaluate the head settings that have not seen it yet."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,9 +26,7 @@ def head_key(config: Config) -> str:
 class HeadStage:
     """Keeps `heads/KEY.json` (the result so far, with its counts) and, at the end, `heads/KEY.safetensors`."""
 
-    def __init__(
-        self, method: Method, configs: Sequence[Config], stream: Sequence[Task], run: Folder
-    ) -> None:
+    def __init__(self, method: Method, configs: Sequence[Config], stream: Sequence[Task], run: Folder) -> None:
         self.method, self.configs, self.stream, self.folder = method, configs, stream, run / "heads"
         self.keys = [head_key(config) for config in configs]
         self.histories = distributed.from_first(lambda: [self._stored(key) for key in self.keys])
@@ -70,9 +69,7 @@ class HeadStage:
             heads = []
             for index in group:
                 with meter.phase(self.keys[index]):
-                    tensors = distributed.from_first(
-                        lambda: method.fit_head(self.configs[index]), method.device
-                    )
+                    tensors = distributed.from_first(partial(method.fit_head, self.configs[index]), method.device)
                 if not all(tensor.isfinite().all() for tensor in tensors.values()):
                     raise DivergedError(f"Alignment diverged after task {len(seen)}. Lower align.lr.")
                 heads.append(Head(self.configs[index], tensors))
@@ -81,13 +78,10 @@ class HeadStage:
                 with meter.phase(split):
                     counts[split] = evaluate(method, heads, seen, split)
         seconds = meter.seconds
-        for place, (index, head) in enumerate(zip(group, heads, strict=True)):
+        for place, index in enumerate(group):
             entry = self.histories[index][-1]
             entry |= {split: each[place] for split, each in counts.items()}
-            entry["seconds"] = {
-                "align": seconds[self.keys[index]],
-                "evaluate": seconds["val"] + seconds["test"],
-            }
+            entry["seconds"] = {"align": seconds[self.keys[index]], "evaluate": seconds["val"] + seconds["test"]}
             entry |= {"test_seconds": seconds["test"], "peak_memory_bytes": meter.peak_bytes}
         if len(seen) == len(self.stream):
             self._finish(group, heads, trained)

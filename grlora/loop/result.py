@@ -34,9 +34,7 @@ def _git_commit() -> str | None:
 
 @cache
 def _versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {
-        name: version(name) for name in ("grlora", "torch", "timm")
-    }
+    return {"python": platform.python_version()} | {name: version(name) for name in ("grlora", "torch", "timm")}
 
 
 def environment(device: torch.device) -> dict[str, Any]:
@@ -50,16 +48,11 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 
 def build_result(
-    config: Config,
-    stream: Sequence[Task],
-    trained: Sequence[dict[str, Any]],
-    evaluated: Sequence[dict[str, Any]],
+    config: Config, stream: Sequence[Task], trained: Sequence[dict[str, Any]], evaluated: Sequence[dict[str, Any]]
 ) -> dict[str, Any]:
     """The result so far, from each finished task's facts and this head's evaluation of it."""
     test = metrics.summarise([entry.get("test") for entry in evaluated])
-    seconds = {
-        phase: sum(entry["seconds"].get(phase, 0) for entry in (*trained, *evaluated)) for phase in PHASES
-    }
+    seconds = {phase: sum(entry["seconds"].get(phase, 0) for entry in (*trained, *evaluated)) for phase in PHASES}
     last, passes = evaluated[-1], None
     test["metrics"] |= {
         "fwt": metrics.forward_transfer([facts["before"] for facts in trained], trained[0]["untrained"]),
@@ -99,9 +92,7 @@ def build_result(
 def flat_metrics(result: dict[str, Any]) -> dict[str, float]:
     """The figures that are known, by the names that tables, MLflow and Ray Train give them."""
     accuracies = {*metrics.summarise([None])["metrics"], "fwt"}
-    flat = {
-        f"test_{name}" if name in accuracies else name: value for name, value in result["metrics"].items()
-    }
+    flat = {f"test_{name}" if name in accuracies else name: value for name, value in result["metrics"].items()}
     if result["validation"]:
         flat |= {f"val_{name}": value for name, value in result["validation"]["metrics"].items()}
     flat |= {f"seconds_{phase}": value for phase, value in result["seconds"].items()}
@@ -115,9 +106,7 @@ def curve_points(result: dict[str, Any]) -> Iterator[tuple[int, str, int, float]
     if result["validation"]:
         curves |= {f"val_{name}": values for name, values in result["validation"]["curves"].items()}
     for task, training in enumerate(result["training"]):
-        points = [(name, 0, values[task]) for name, values in curves.items()] + [
-            ("train_loss", 0, training["loss"])
-        ]
+        points = [(name, 0, values[task]) for name, values in curves.items()] + [("train_loss", 0, training["loss"])]
         for name, values in {"task_accuracy": result["accuracy_matrix"][task], **training["layers"]}.items():
             points += [(name, index + 1, value) for index, value in enumerate(values)]
         yield from ((task + 1, name, index, value) for name, index, value in points if value is not None)

@@ -1,12 +1,13 @@
 """Learn a stream of tasks once, and evaluate any number of head settings on it."""
 
 from collections.abc import Generator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from grlora import distributed
-from grlora.checkpoints import Checkpoints, pack, unpack
+from grlora.checkpoints import Checkpoints, Saved, pack, unpack
 from grlora.config import Config
 from grlora.data.stream import Task, build_stream
 from grlora.errors import DivergedError
@@ -28,9 +29,7 @@ class Report(NamedTuple):
     is_new: bool  # False when the task was only read back.
 
 
-def learn_task(
-    method: Method, task: Task, stream: Sequence[Task]
-) -> Generator[Progress, None, tuple[bytes, dict[str, Any]]]:
+def learn_task(method: Method, task: Task, stream: Sequence[Task]) -> Generator[Progress, None, Saved]:
     """Returns the checkpoint's content, and facts about the training."""
     facts: dict[str, Any] = {"before": None, "untrained": [None] * len(stream)}
     with Meter(method.device) as meter:
@@ -46,17 +45,11 @@ def learn_task(
             record, layers = method.end_task(task)
     if not all(tensor.isfinite().all() for tensor in record.values()):
         raise DivergedError(f"Training diverged in task {task.index + 1}. Lower train.lr.")
-    facts |= fitted._asdict() | {
-        "layers": layers,
-        "seconds": meter.seconds,
-        "peak_memory_bytes": meter.peak_bytes,
-    }
+    facts |= fitted._asdict() | {"layers": layers, "seconds": meter.seconds, "peak_memory_bytes": meter.peak_bytes}
     return pack(record), facts | {"environment": environment(method.device)}
 
 
-def run(
-    configs: Sequence[Config], folder: Folder, device: torch.device
-) -> Generator[Progress | Report, None, None]:
+def run(configs: Sequence[Config], folder: Folder, device: torch.device) -> Generator[Progress | Report, None, None]:
     """Run or resume a training in `folder`. The configs differ in HEAD_KEYS at most.
 
     Whatever the folder already holds is reused. Stop iterating to stop the run.
@@ -67,13 +60,11 @@ def run(
     trained: list[dict[str, Any]] = []
     for task in stream:
         parent = trained[-1]["sha256"] if trained else None
-        saved = distributed.from_first(lambda: checkpoints.load(task.index, parent))  # noqa: B023
+        saved = distributed.from_first(partial(checkpoints.load, task.index, parent))
         is_new = saved is None
         if saved is None:
             content, facts = yield from learn_task(method, task, stream)
-            saved = distributed.from_first(
-                lambda: (content, checkpoints.save(task.index, content, facts, parent))
-            )
+            saved = distributed.from_first(partial(checkpoints.save, task.index, content, facts, parent))
         if task.train.store is not stream[-1].train.store:
             task.train.store.release()
         method.absorb(task, {name: tensor.to(device) for name, tensor in unpack(saved[0]).items()})

@@ -27,9 +27,7 @@ def claim(config: Config, inputs: dict[str, str], folder: Folder) -> str:
     return str(stored["id"])
 
 
-def run_single(
-    config: Config, folder: Folder, device: torch.device
-) -> Generator[Progress | Report, None, None]:
+def run_single(config: Config, folder: Folder, device: torch.device) -> Generator[Progress | Report, None, None]:
     inputs = check(config)
     distributed.from_first(lambda: claim(config, inputs, folder))
     for event in run([config], folder, device):

@@ -20,9 +20,7 @@ from grlora.projectors.constraint import Constraint
 
 
 @contextmanager
-def overridden(
-    layers: Sequence[Layer], overrides: Sequence[Callable[[Tensor], Tensor] | None]
-) -> Iterator[None]:
+def overridden(layers: Sequence[Layer], overrides: Sequence[Callable[[Tensor], Tensor] | None]) -> Iterator[None]:
     before = [layer.override for layer in layers]
     for layer, override in zip(layers, overrides, strict=True):
         layer.override = override
@@ -61,9 +59,7 @@ class Gpm(SmallNetMethod):
         super().begin_task(task)
         self.layers = self.shared_layers(task)
         frozen = self.frozen or [layer.weight.new_zeros(layer.weight.shape[1], 0) for layer in self.layers]
-        self.constraints = [
-            Constraint(layer, basis) for layer, basis in zip(self.layers, frozen, strict=True)
-        ]
+        self.constraints = [Constraint(layer, basis) for layer, basis in zip(self.layers, frozen, strict=True)]
         self.weights_before = [layer.weight.detach().clone() for layer in self.layers]
         if task.index:
             for constraint in self.constraints:
@@ -75,10 +71,9 @@ class Gpm(SmallNetMethod):
     def learned(self) -> dict[str, Learned]:
         learned, train = super().learned(), self.config.train
         if train.optimizer != "sgd":  # SGD's update, with momentum too, stays where the gradients are.
+            projections: dict[Tensor, Callable[[Tensor], Tensor]]
             projections = {constraint.layer.weight: constraint.project for constraint in self.constraints}
-            learned = {
-                name: each._replace(project=projections.get(each.tensor)) for name, each in learned.items()
-            }
+            learned = {name: each._replace(project=projections.get(each.tensor)) for name, each in learned.items()}
         beta = 0.0 if self.keeps_relaxations else self.config.projector.beta
         for layer, constraint in enumerate(self.constraints):
             for index, relaxation in enumerate(constraint.relaxed):
@@ -87,12 +82,8 @@ class Gpm(SmallNetMethod):
 
     def gradients(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
         """Each layer's unprojected weight gradient."""
-        weights = [
-            each.with_relaxations(each.layer.weight).detach().requires_grad_() for each in self.constraints
-        ]
-        overrides = [
-            partial(layer.output, weight=weight) for layer, weight in zip(self.layers, weights, strict=True)
-        ]
+        weights = [each.with_relaxations(each.layer.weight).detach().requires_grad_() for each in self.constraints]
+        overrides = [partial(layer.output, weight=weight) for layer, weight in zip(self.layers, weights, strict=True)]
         with overridden(self.layers, overrides):
             return torch.autograd.grad(self.validation_loss(inputs, labels), weights)
 
@@ -100,8 +91,7 @@ class Gpm(SmallNetMethod):
         counts = per_layer(self.config.projector.images, len(self.layers), "projector.images")
         seen: dict[object, Tensor] = {}
         hooks = [
-            layer.register_forward_pre_hook(lambda layer, args: seen.update({layer: args[0]}))
-            for layer in self.layers
+            layer.register_forward_pre_hook(lambda layer, args: seen.update({layer: args[0]})) for layer in self.layers
         ]
         self.validation_loss(*task.train.sample(max(counts), task.random(self.config.seed, "subspace")))
         for hook in hooks:
@@ -131,9 +121,7 @@ class Gpm(SmallNetMethod):
             if not self.keeps_relaxations:
                 layer.weight.copy_(relaxed)
             elif constraint.relaxed:
-                record[f"kept.offset.{index}"] = torch.block_diag(
-                    *(part.offset for part in constraint.relaxed)
-                )
+                record[f"kept.offset.{index}"] = torch.block_diag(*(part.offset for part in constraint.relaxed))
                 record[f"kept.basis.{index}"] = torch.cat([part.basis for part in constraint.relaxed], dim=1)
         return Outcome(record | super().end_task(task).record, figures)
 
@@ -141,9 +129,7 @@ class Gpm(SmallNetMethod):
         super().absorb(task, record)
         added = [record[f"frozen.{layer}"] for layer in range(len(self.shared_layers(task)))]
         self.frozen = (
-            [torch.cat(parts, dim=1) for parts in zip(self.frozen, added, strict=True)]
-            if self.frozen
-            else added
+            [torch.cat(parts, dim=1) for parts in zip(self.frozen, added, strict=True)] if self.frozen else added
         )
         self.kept[task.index] = {name: tensor for name, tensor in record.items() if name.startswith("kept.")}
 

@@ -47,9 +47,7 @@ class GrLora(VitMethod):
         digest = super().check(config)
         model = outline(config.model.name, config.model.image_size)
         if config.lora.rank > model.embed_dim:
-            raise InputError(
-                f"lora.rank={config.lora.rank} is more than the backbone's width, {model.embed_dim}."
-            )
+            raise InputError(f"lora.rank={config.lora.rank} is more than the backbone's width, {model.embed_dim}.")
         epsilons(config.projector, len(model.blocks), 0)
         return digest
 
@@ -59,8 +57,11 @@ class GrLora(VitMethod):
         return projector_class(self.config.projector.kind)(self.config.projector)
 
     def _layers(self, task: Task, weights: Tensor) -> Layers:
-        subtracted = lambda: self.covariances(task, 2 * self.backbone.pretrained - weights)  # noqa: E731
-        return Layers(task.index, lambda: self.covariances(task, weights), subtracted)
+        return Layers(
+            task.index,
+            lambda: self.covariances(task, weights),
+            lambda: self.covariances(task, 2 * self.backbone.pretrained - weights),
+        )
 
     def begin_task(self, task: Task) -> None:
         super().begin_task(task)
@@ -69,9 +70,7 @@ class GrLora(VitMethod):
             plan = self.projector.plan(self._layers(task, self.weights), self.memory)
             sharing = Sharing(**distributed.from_first(lambda: vars(plan), self.device))
         adapted = self.weights[:, self.backbone.targets]
-        self.branches = Branches(
-            self.config, adapted, sharing, self.has_modules, task.random(self.config.seed, "lora")
-        )
+        self.branches = Branches(self.config, adapted, sharing, self.has_modules, task.random(self.config.seed, "lora"))
         self.old_modules = task.random(self.config.seed, "lms")
         self.is_searching = bool(self.branches.relaxations)
 
@@ -84,9 +83,7 @@ class GrLora(VitMethod):
 
     def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         tokens, relaxed, lms = self.backbone.embed(inputs), self.branches.relaxed(), self.config.lms
-        loss = self.task_loss(
-            self.backbone.features(tokens, self.weights, self.branches.whole() + relaxed), labels
-        )
+        loss = self.task_loss(self.backbone.features(tokens, self.weights, self.branches.whole() + relaxed), labels)
         if not (self.has_modules and self.modules and lms.weight):
             return loss
         update = self.mismatched_update(self.modules[self.old_modules.integers(len(self.modules))], relaxed)
@@ -105,20 +102,14 @@ class GrLora(VitMethod):
         if not self.is_searching:
             return False
         settings, weights = self.config.projector, self.weights.clone().requires_grad_()
-        inputs, labels = task.train.sample(
-            settings.search_images, task.random(self.config.seed, "search", epoch)
-        )
-        for part, targets in zip(
-            *(each.split(self.config.train.batch_size) for each in (inputs, labels)), strict=True
-        ):
+        inputs, labels = task.train.sample(settings.search_images, task.random(self.config.seed, "search", epoch))
+        for part, targets in zip(*(each.split(self.config.train.batch_size) for each in (inputs, labels)), strict=True):
             (self._loss_under(weights, part, targets) * len(part)).backward(inputs=[weights])
         assert weights.grad is not None
         gradients = weights.grad[:, self.backbone.targets].to(self.maths_device)
         shares = epsilons(settings, len(gradients), task.index)
         found = [
-            relaxation.search(
-                gradients[layer, target], settings.search_energy or shares[layer], settings.zeta
-            )
+            relaxation.search(gradients[layer, target], settings.search_energy or shares[layer], settings.zeta)
             for layer, relaxations in enumerate(self.branches.relaxations)
             for target, relaxation in enumerate(relaxations)
         ]

@@ -61,17 +61,13 @@ class IrgpExp(Irgp):
         if task.index and self.config.projector.relax_by == "share":
             self.is_searching = False
             for constraint, directions in zip(
-                self.constraints,
-                distributed.from_first(lambda: self._busiest(task), self.device),
-                strict=True,
+                self.constraints, distributed.from_first(lambda: self._busiest(task), self.device), strict=True
             ):
                 constraint.relaxations[0].grow(directions)
 
     def _busiest(self, task: Task) -> list[Tensor]:
         """For each layer, the given share of U with the most gradient energy, summed over batches."""
-        energies = [
-            each.frozen.new_zeros(each.frozen.shape[1], each.frozen.shape[1]) for each in self.constraints
-        ]
+        energies = [each.frozen.new_zeros(each.frozen.shape[1], each.frozen.shape[1]) for each in self.constraints]
         for batch in range(SHARE_BATCHES):
             for energy, each, gradient in zip(
                 energies, self.constraints, self.search_gradients(task, batch), strict=True

@@ -26,26 +26,17 @@ class Branches:
     """
 
     def __init__(
-        self,
-        config: Config,
-        weights: Tensor,
-        sharing: Sharing | None,
-        recycles: bool,
-        random: np.random.Generator,
+        self, config: Config, weights: Tensor, sharing: Sharing | None, recycles: bool, random: np.random.Generator
     ) -> None:
         layers, targets, width, _ = weights.shape
         rank = config.lora.rank
         self.config, self.sharing = config, sharing
         self.scale = (config.lora.alpha or rank) / rank
         self.recycles = recycles and sharing is not None
-        start = weights.new_tensor(
-            random.uniform(-(width**-0.5), width**-0.5, (layers, targets, rank, width))
-        )
+        start = weights.new_tensor(random.uniform(-(width**-0.5), width**-0.5, (layers, targets, rank, width)))
         shared = _times(sharing.inputs, start) if sharing and sharing.splits_start else start
         self.a, self.a_hat = nn.Parameter(shared, False), nn.Parameter(start - shared, False)
-        self.b, self.b_hat = (
-            nn.Parameter(weights.new_zeros(layers, targets, width, rank), False) for _ in range(2)
-        )
+        self.b, self.b_hat = (nn.Parameter(weights.new_zeros(layers, targets, width, rank), False) for _ in range(2))
         frozen = sharing.relaxable if sharing and sharing.relaxable else []
         self.relaxations = [
             [Relaxation(weight, basis) for weight in weights[layer]] for layer, basis in enumerate(frozen)
@@ -70,9 +61,7 @@ class Branches:
         for layer, relaxations in enumerate(self.relaxations):
             for target, relaxation in enumerate(relaxations):
                 if len(relaxation):
-                    learned[f"scale.{layer}.{target}"] = Learned(
-                        relaxation.offset, lr, self.config.projector.beta
-                    )
+                    learned[f"scale.{layer}.{target}"] = Learned(relaxation.offset, lr, self.config.projector.beta)
         return learned
 
     def shared(self) -> LowRank:
@@ -81,11 +70,7 @@ class Branches:
 
     def whole(self) -> LowRank:
         """(B + B̂)(A + Â)."""
-        return (
-            LowRank(self.scale * (self.b + self.b_hat), self.a + self.a_hat)
-            if self.recycles
-            else self.shared()
-        )
+        return LowRank(self.scale * (self.b + self.b_hat), self.a + self.a_hat) if self.recycles else self.shared()
 
     def module(self) -> LowRank | None:
         """G = (B + B̂)(A + Â) − BA = B̂(A + Â) + BÂ, less a term that is zero."""

@@ -28,9 +28,7 @@ class SmallNetMethod(Method):
         self.shares_head = config.data.stream == "permuted"
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)
-            body, self.features = build_body(
-                config.model.name, config.model.channels, config.model.image_size
-            )
+            body, self.features = build_body(config.model.name, config.model.channels, config.model.image_size)
         self.net = nn.ModuleDict({"body": body.to(device)})
 
     @classmethod
@@ -89,16 +87,12 @@ class SmallNetMethod(Method):
     def end_task(self, task: Task) -> Outcome:
         own = ("body.", "head0." if self.shares_head else f"head{task.index}.")
         state = self.net.state_dict()
-        return Outcome(
-            {f"net.{name}": tensor.clone() for name, tensor in state.items() if name.startswith(own)}, {}
-        )
+        return Outcome({f"net.{name}": tensor.clone() for name, tensor in state.items() if name.startswith(own)}, {})
 
     def absorb(self, task: TaskInfo, record: Tensors) -> None:
         self.head(task)
         self.last_task = task
-        state = {
-            name.removeprefix("net."): tensor for name, tensor in record.items() if name.startswith("net.")
-        }
+        state = {name.removeprefix("net."): tensor for name, tensor in record.items() if name.startswith("net.")}
         self.net.load_state_dict(self.net.state_dict() | state)
 
     def logits(self, inputs: Tensor, task: TaskInfo) -> Tensor:

@@ -24,11 +24,7 @@ class Trgp(Gpm):
 
     @classmethod
     def reads(cls, config: Config) -> set[str]:
-        return (
-            super().reads(config)
-            | {"projector.trust"}
-            | (set() if cls.keeps_relaxations else {"projector.beta"})
-        )
+        return super().reads(config) | {"projector.trust"} | (set() if cls.keeps_relaxations else {"projector.beta"})
 
     def begin_task(self, task: Task) -> None:
         super().begin_task(task)

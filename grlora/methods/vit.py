@@ -65,9 +65,7 @@ class VitMethod(Method):
 
     def begin_task(self, task: Task) -> None:
         self.task = task
-        rows = task.random(self.config.seed, "head").normal(
-            0, 0.02, (len(task.class_names), self.head.shape[1])
-        )
+        rows = task.random(self.config.seed, "head").normal(0, 0.02, (len(task.class_names), self.head.shape[1]))
         self.new_rows = nn.Parameter(self.head.new_tensor(rows))
 
     def learned(self) -> dict[str, Learned]:
@@ -84,9 +82,7 @@ class VitMethod(Method):
     def covariances(self, task: Task, weights: Tensor) -> Tensor:
         """(layers, width, width): the uncentred covariance of each attention layer's input, over all tokens."""
         backbone = self.backbone
-        sums = torch.zeros(
-            backbone.layers, backbone.width, backbone.width, dtype=torch.float64, device=self.device
-        )
+        sums = torch.zeros(backbone.layers, backbone.width, backbone.width, dtype=torch.float64, device=self.device)
 
         def observe(layer: int, inputs: Tensor) -> None:
             sums[layer] += inputs.T @ inputs
@@ -105,13 +101,8 @@ class VitMethod(Method):
             own = shared if module is None else self.backbone.infer(tokens, weights, module)
             parts.append((shared.cpu(), own.cpu(), labels.cpu()))
         everyones = [part for worker in distributed.gather(parts) for part in worker]
-        shared, own, labels = (
-            torch.cat(column).to(self.maths_device) for column in zip(*everyones, strict=True)
-        )
-        return {
-            "head": self.new_rows.detach(),
-            **summarise(shared, own, labels, range(task.first, task.stop)),
-        }
+        shared, own, labels = (torch.cat(column).to(self.maths_device) for column in zip(*everyones, strict=True))
+        return {"head": self.new_rows.detach(), **summarise(shared, own, labels, range(task.first, task.stop))}
 
     def absorb(self, task: TaskInfo, record: Tensors) -> None:
         if shared := LowRank.from_named(record, "shared"):
@@ -170,6 +161,4 @@ class VitMethod(Method):
         backbone = self.backbone
         with backbone.autocast():
             plain = count_macs(lambda: backbone.model(image))
-        return plain, count_macs(
-            lambda: backbone.features(backbone.embed(image), self.weights, self.modules[-1])
-        )
+        return plain, count_macs(lambda: backbone.features(backbone.embed(image), self.weights, self.modules[-1]))

@@ -20,12 +20,8 @@ def outline(name: str, image_size: int) -> Any:
     from timm.models import vision_transformer as vit
 
     if ":" in name or not timm.is_model(name):
-        raise unknown(
-            "backbone in model.name:", name, timm.list_models("vit_[tsb]*_patch16_224", pretrained=True)
-        )
-    refusal = (
-        f"model.name={name} cannot be adapted: LoRA here needs a plain timm ViT, such as vit_base_patch16_224"
-    )
+        raise unknown("backbone in model.name:", name, timm.list_models("vit_[tsb]*_patch16_224", pretrained=True))
+    refusal = f"model.name={name} cannot be adapted: LoRA here needs a plain timm ViT, such as vit_base_patch16_224"
     try:
         with torch.device("meta"):
             model = timm.create_model(name, img_size=image_size, num_classes=0)
@@ -35,13 +31,10 @@ def outline(name: str, image_size: int) -> Any:
         raise InputError(f"model.name={name}: {error}") from None
     if type(model) is not vit.VisionTransformer:
         raise InputError(f"{refusal}, not a {type(model).__name__}.")
+    block: Any
     for block in model.blocks:
         is_plain = type(block) is vit.Block and type(block.attn) is vit.Attention
-        if (
-            not is_plain
-            or getattr(block.attn, "gate", None)
-            or block.attn.qkv.out_features != 3 * model.embed_dim
-        ):
+        if not is_plain or getattr(block.attn, "gate", None) or block.attn.qkv.out_features != 3 * model.embed_dim:
             raise InputError(f"{refusal}, and its blocks are of another kind.")
     patch = getattr(model.patch_embed, "patch_size", (1,))[0]
     if image_size % patch:

@@ -28,9 +28,7 @@ class Layer(nn.Module):
     def output(self, inputs: Tensor, weight: Tensor) -> Tensor:
         if not self.kernel:
             return F.linear(inputs, weight)
-        return F.conv2d(
-            inputs, weight.view(len(weight), -1, self.kernel, self.kernel), None, self.stride, self.padding
-        )
+        return F.conv2d(inputs, weight.view(len(weight), -1, self.kernel, self.kernel), None, self.stride, self.padding)
 
     def rows(self, inputs: Tensor) -> Tensor:
         """The vectors that the weight multiplies: a convolution's are its patches."""
@@ -97,9 +95,7 @@ def _lenet(channels: int, size: int) -> tuple[list[nn.Module], int]:
         channels, size = outputs, (size + 1) // 2
     body += [nn.Flatten(), Layer(channels * size**2, 800), nn.ReLU(), Layer(800, 500), nn.ReLU()]
     for layer in body:
-        if isinstance(
-            layer, Layer
-        ):  # It has no batch norm, and learns slowly from PyTorch's smaller weights.
+        if isinstance(layer, Layer):  # It has no batch norm, and learns slowly from PyTorch's smaller weights.
             nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
     return body, 500
 

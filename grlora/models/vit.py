@@ -17,9 +17,7 @@ QKV = ("query", "key", "value")
 Observer = Callable[[int, Tensor], None]
 
 
-def _block(
-    block: Any, x: Tensor, weight: Tensor, up: Tensor | None, down: Tensor | None, kept: int | None
-) -> Tensor:
+def _block(block: Any, x: Tensor, weight: Tensor, up: Tensor | None, down: Tensor | None, kept: int | None) -> Tensor:
     """One block's output for the first `kept` tokens. The update acts on activations, never on the weight."""
     attention = block.attn
     inputs = block.norm1(x).flatten(0, 1).to(weight.dtype)
@@ -29,9 +27,7 @@ def _block(
             qkv = qkv.addmm_(F.linear(inputs, down), up.T)
         else:  # Each image has its own update.
             qkv.unflatten(0, x.shape[:2]).baddbmm_(inputs.unflatten(0, x.shape[:2]) @ down.mT, up.mT)
-    query, key, value = (
-        part.transpose(1, 2) for part in qkv.view(*x.shape[:2], 3, attention.num_heads, -1).unbind(2)
-    )
+    query, key, value = (part.transpose(1, 2) for part in qkv.view(*x.shape[:2], 3, attention.num_heads, -1).unbind(2))
     mixed = F.scaled_dot_product_attention(attention.q_norm(query[:, :, :kept]), attention.k_norm(key), value)
     x = x[:, :kept] + block.ls1(attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2))))
     return x + block.ls2(block.mlp(block.norm2(x)))
@@ -64,9 +60,7 @@ class Backbone:
         if is_bf16 or device.type != "cpu":
             self.model = copy.deepcopy(self.model).to(device)
         self.layers, self.width = len(self.model.blocks), self.model.embed_dim
-        self.pretrained = torch.stack([block.attn.qkv.weight for block in self.model.blocks]).unflatten(
-            1, (3, -1)
-        )
+        self.pretrained = torch.stack([block.attn.qkv.weight for block in self.model.blocks]).unflatten(1, (3, -1))
         for module in self.model.modules():
             if isinstance(module, nn.Linear):  # Autocast would repeat these casts in every pass.
                 module.to(self.dtype)
@@ -123,21 +117,15 @@ class Backbone:
         """At least one module must be present."""
         present = [module for module in modules if module]
         rank = max(module.up.shape[-1] for module in present)
-        ups, downs = zip(
-            *(self._factors((module or present[0]).padded(rank)) for module in modules), strict=True
-        )
+        ups, downs = zip(*(self._factors((module or present[0]).padded(rank)) for module in modules), strict=True)
         is_present = torch.tensor([module is not None for module in modules], device=self.device)
         return Bank(torch.stack(ups, dim=1), torch.stack(downs, dim=1), is_present)
 
     @torch.no_grad()
-    def infer_each(
-        self, tokens: Tensor, weights: Tensor, bank: Bank, images: Tensor, modules: Tensor
-    ) -> Tensor:
+    def infer_each(self, tokens: Tensor, weights: Tensor, bank: Bank, images: Tensor, modules: Tensor) -> Tensor:
         """The features of each of `images` under its entry in `modules`, all in the same passes."""
         features = []
-        for rows, chosen in zip(
-            images.split(self._piece(tokens)), modules.split(self._piece(tokens)), strict=True
-        ):
+        for rows, chosen in zip(images.split(self._piece(tokens)), modules.split(self._piece(tokens)), strict=True):
             pairs = zip(bank.ups, bank.downs, strict=True)
             factors = ((up.index_select(0, chosen), down.index_select(0, chosen)) for up, down in pairs)
             features.append(self._through_blocks(tokens[rows], weights, factors))

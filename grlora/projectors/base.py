@@ -56,9 +56,7 @@ def per_layer(values: Any, layers: int, key: str) -> list[Any]:
     if not isinstance(values, list):
         return [values] * layers
     if len(values) != layers:
-        raise InputError(
-            f"{key} has {len(values)} values for {layers} layers. Give one, or one for each layer."
-        )
+        raise InputError(f"{key} has {len(values)} values for {layers} layers. Give one, or one for each layer.")
     return values
 
 

@@ -56,9 +56,7 @@ class Constraint:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if not self.layer.kernel:
-            return _ProjectedLinear.apply(
-                inputs, self.layer.weight, self, *(part.offset for part in self.relaxed)
-            )
+            return _ProjectedLinear.apply(inputs, self.layer.weight, self, *(part.offset for part in self.relaxed))
         # A convolution has more patches than filters, so here the gradient is the cheaper one to project.
         weight = self.layer.weight.view_as(self.layer.weight)
         if torch.is_grad_enabled():

@@ -18,8 +18,7 @@ class Drs(Projector):
         covariances = layers.subtracted_covariances()
         shares = epsilons(self.settings, len(covariances), layers.task)
         bases = [
-            subspace.leading(*subspace.eigen(each), share)
-            for each, share in zip(covariances, shares, strict=True)
+            subspace.leading(*subspace.eigen(each), share) for each, share in zip(covariances, shares, strict=True)
         ]
         gains = [self.settings.gain or max(basis.shape[1], 1) ** -0.5 for basis in bases]
         shared = torch.stack([gain * basis @ basis.T for gain, basis in zip(gains, bases, strict=True)])

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -93,13 +94,10 @@ def allocate(
     gpus = placement.gpus_per_worker
     if gpus is None:
         shares = is_small and workers == 1 and not is_timed
-        gpus = (
-            (1 / SMALL_TRIALS_PER_GPU if shares else 1.0) if any(node.get("GPU") for node in nodes) else 0.0
-        )
+        gpus = (1 / SMALL_TRIALS_PER_GPU if shares else 1.0) if any(node.get("GPU") for node in nodes) else 0.0
     usable = [node for node in nodes if node.get("CPU", 0) >= 1 and (node.get("GPU") or not gpus)]
     slots = [
-        int(min(node["CPU"], node["GPU"] * math.floor(1 / gpus + 1e-9)) if gpus else node["CPU"])
-        for node in usable
+        int(min(node["CPU"], node["GPU"] * math.floor(1 / gpus + 1e-9)) if gpus else node["CPU"]) for node in usable
     ]
     if sum(slots) < workers:
         have = {kind: sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU")}
@@ -108,9 +106,7 @@ def allocate(
             f"and {have['GPU']:g} GPUs. Lower --workers or --gpus-per-worker."
         )
     concurrent = min(sum(slots) // workers, placement.max_concurrent or sum(slots))
-    threads = min(
-        node["CPU"] // min(count, concurrent * workers) for node, count in zip(usable, slots, strict=True)
-    )
+    threads = min(node["CPU"] // min(count, concurrent * workers) for node, count in zip(usable, slots, strict=True))
     return Allocation(int(min(threads, MOST_THREADS)), gpus, 1 if is_timed else concurrent)
 
 
@@ -137,7 +133,7 @@ def ray_session(address: str | None = None, workers: int = 1) -> Iterator[None]:
         os.environ["RAY_AUTH_MODE"] = "token"
     import ray
 
-    quiet = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+    quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
         if address:
@@ -147,9 +143,7 @@ def ray_session(address: str | None = None, workers: int = 1) -> Iterator[None]:
                 raise InputError(redact(f"Cannot join the Ray cluster at {address}: {error}")) from None
         else:
             home = private_home(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grlora-"))))
-            users = {
-                "env_vars": {"HOME": str(Path.home())}
-            }  # Workers need the user's caches and credentials.
+            users = {"env_vars": {"HOME": str(Path.home())}}  # Workers need the user's caches and credentials.
             cpus = int(local_nodes(workers)[0]["CPU"])
             os.environ["HOME"] = str(home)
             try:

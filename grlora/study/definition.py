@@ -70,10 +70,7 @@ class Definition(Strict):
     @property
     def fresh_seeds(self) -> list[int]:
         start = 1 if max(self.seeds) > 2**31 else max(self.seeds) + 1
-        return (
-            self.confirm.seeds
-            or [seed for seed in range(start, start + MAX_ROWS) if seed not in self.seeds][:3]
-        )
+        return self.confirm.seeds or [seed for seed in range(start, start + MAX_ROWS) if seed not in self.seeds][:3]
 
 
 def builtin_studies() -> dict[str, Traversable]:
@@ -128,10 +125,7 @@ def _validated(model: type[Strict], values: Mapping[str, Any], origin: str) -> A
         if problem["type"] == "extra_forbidden":
             if where in FIELDS:
                 raise InputError(f"{origin}: {where} is a setting. Put it under 'set' or 'space'.") from None
-            known = [
-                *model.model_fields,
-                *(f"confirm.{name}" for name in Confirm.model_fields if model is Definition),
-            ]
+            known = [*model.model_fields, *(f"confirm.{name}" for name in Confirm.model_fields if model is Definition)]
             raise unknown(f"key in {origin}:", where, known) from None
         raise InputError(f"{origin}: {where}: {problem['msg']}.") from None
 
@@ -186,9 +180,7 @@ def _overridden(
     for name, space in variants.items():
         for key in space.keys() & {*settings, *varied}:
             if isinstance(axis := space[key], list) and len(axis) == 1:
-                raise InputError(
-                    f"{key} defines the variant {name!r}. To change it, write a study file of your own."
-                )
+                raise InputError(f"{key} defines the variant {name!r}. To change it, write a study file of your own.")
     return {
         name: {key: varied.get(key, axis) for key, axis in space.items() if key not in settings}
         for name, space in variants.items()
@@ -203,19 +195,13 @@ def _check_search(definition: Definition) -> None:
             raise InputError(f"confirm.seeds must be fresh, but {reused.pop()} is among the search's seeds.")
         return
     if unused := definition.model_fields_set & {"trials", "hours", "heads_per_trial", "confirm"}:
-        raise InputError(
-            f"'{unused.pop()}' has no effect on a grid. Remove it, or use search: random or tpe."
-        )
+        raise InputError(f"'{unused.pop()}' has no effect on a grid. Remove it, or use search: random or tpe.")
     rows = 0
     for space in definition.spaces.values():
         for key, axis in space.items():
             if isinstance(axis, Range):
-                raise InputError(
-                    f"{key} is a range, which a grid cannot cover. List its values, or use search: tpe."
-                )
-        rows += len(definition.seeds) * math.prod(
-            len(axis) for axis in space.values() if isinstance(axis, list)
-        )
+                raise InputError(f"{key} is a range, which a grid cannot cover. List its values, or use search: tpe.")
+        rows += len(definition.seeds) * math.prod(len(axis) for axis in space.values() if isinstance(axis, list))
     if rows > MAX_ROWS:
         raise InputError(
             f"The grid has {rows:,} rows, and the limit is {MAX_ROWS:,}. List fewer values, or use search: tpe."

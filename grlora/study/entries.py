@@ -27,32 +27,16 @@ def run_entry(
         return Entry(name, status, params, tags)
     environment = result["environment"]
     tags |= {f"version.{package}": version for package, version in environment["versions"].items()}
-    tags |= {
-        "class_order": result["class_order"],
-        "device": environment["device"],
-        "workers": environment["workers"],
-    }
+    tags |= {"class_order": result["class_order"], "device": environment["device"], "workers": environment["workers"]}
     tags |= {"mlflow.source.git.commit": environment["git_commit"]} if environment["git_commit"] else {}
     steps = [(_metric_name(curve, index), task, value) for task, curve, index, value in curve_points(result)]
     curves = {curve for curve, _, _ in steps}
-    metrics = {
-        key: value
-        for key, value in flat_metrics(result).items()
-        if status == "finished" and key not in curves
-    }
-    return Entry(
-        name, status, params, tags, steps, metrics, {} if status == "running" else {"result.json": result}
-    )
+    metrics = {key: value for key, value in flat_metrics(result).items() if status == "finished" and key not in curves}
+    return Entry(name, status, params, tags, steps, metrics, {} if status == "running" else {"result.json": result})
 
 
 def row_entry(row: Row, status: str) -> Entry:
-    tags = {
-        "row": row.number,
-        "stage": row.stage,
-        "variant": row.variant,
-        "role": row.role,
-        "error": row.error,
-    }
+    tags = {"row": row.number, "stage": row.stage, "variant": row.variant, "role": row.role, "error": row.error}
     return run_entry(row.label, status, row.settings, row.result, tags)
 
 
@@ -60,6 +44,4 @@ def study_entry(record: Record, status: str, answer: str = "") -> Entry:
     definition = record.definition
     tags = {"folder": str(record.folder), "preset": definition.preset, "search": definition.search}
     tags["mlflow.note.content"] = "\n\n".join(filter(None, (definition.question, answer)))
-    return Entry(
-        f"{definition.name} on {definition.preset}", status, tags=tags, files=(record.folder, PUBLISHED)
-    )
+    return Entry(f"{definition.name} on {definition.preset}", status, tags=tags, files=(record.folder, PUBLISHED))

@@ -38,16 +38,10 @@ class _Rates(NamedTuple):
 
 def _measure(config: Config, device: torch.device) -> _Rates:
     stream = build_stream(config, device)
-    images = (
-        SAMPLE_IMAGES if method_class(config.method).needs_task else SAMPLE_BATCHES * config.train.batch_size
-    )
+    images = SAMPLE_IMAGES if method_class(config.method).needs_task else SAMPLE_BATCHES * config.train.batch_size
     per_class = min(math.ceil(images / len(stream[0].classes)), config.data.train_per_class or images)
     short = config.replace(
-        {
-            "data.train_per_class": per_class,
-            "data.test_per_class": math.ceil(per_class / 4),
-            "data.val_per_class": None,
-        }
+        {"data.train_per_class": per_class, "data.test_per_class": math.ceil(per_class / 4), "data.val_per_class": None}
         | {
             "data.validation": 0,
             "train.epochs": 1,
@@ -101,11 +95,7 @@ class Estimator:
             stored += 4 * rates.width * min(len(task.train), rates.width * len(task.classes))
             seen += len(task.test) + len(task.val or ())
             due = [head for head in heads if head.eval.is_due(done, len(stream))]
-            seconds += (
-                rates.aligned_feature
-                * task.stop
-                * sum(head.align.samples * head.align.epochs for head in due)
-            )
+            seconds += rates.aligned_feature * task.stop * sum(head.align.samples * head.align.epochs for head in due)
             for routing in {head.routing for head in due}:
                 passes = done if routing.kind == "exhaustive" else min(done, SHORTLIST_PASSES)
                 seconds += seen * rates.evaluated_pass * (passes if is_routed else 1)

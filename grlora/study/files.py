@@ -23,9 +23,7 @@ class StudyFiles(NamedTuple):
 
 def read_folder(folder: Folder) -> StudyFiles:
     if not folder.has(RESULTS):
-        raise InputError(
-            f"{folder} has no {RESULTS}. Give a study's folder, or the id of its MLflow parent run."
-        )
+        raise InputError(f"{folder} has no {RESULTS}. Give a study's folder, or the id of its MLflow parent run.")
     tables = (pd.read_parquet(io.BytesIO(folder.read(name))) for name in (RESULTS, CURVES))
     return StudyFiles(folder.read_versioned(STUDY, FORMAT), *tables)
 

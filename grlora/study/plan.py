@@ -15,9 +15,7 @@ class Plan:
 
     def __init__(self, definition: Definition, folder: Folder) -> None:
         self.definition, self.maker = definition, RowMaker(definition)
-        self.searches = [
-            Search(self.maker, variant) for variant in definition.spaces if definition.is_adaptive
-        ]
+        self.searches = [Search(self.maker, variant) for variant in definition.spaces if definition.is_adaptive]
         # A search's rows are not known yet, so it is checked and sized on its corners.
         self.examples = self.maker.corners() if self.searches else self.maker.grid()
         self._folder, self._is_confirming = folder, not self.searches
@@ -25,9 +23,7 @@ class Plan:
 
     def reload(self) -> None:
         self.record = Record(self._folder, self.maker)
-        self.record.extend(
-            self._searched_again() if self.searches else [replace(row) for row in self.examples]
-        )
+        self.record.extend(self._searched_again() if self.searches else [replace(row) for row in self.examples])
 
     @property
     def rows(self) -> list[Row]:
@@ -87,8 +83,8 @@ class Plan:
 
     def pending(self) -> list[list[Row]]:
         """The rows of each training that has work left."""
-        is_due = lambda row: row.stage != "confirmation" or self._is_confirming  # noqa: E731
-        return grouped((row for row in self.rows if row.status == "pending" and is_due(row)), "training")
+        due = (row for row in self.rows if row.stage != "confirmation" or self._is_confirming)
+        return grouped((row for row in due if row.status == "pending"), "training")
 
     def trainings_to_come(self) -> float:
         """How many are not rows yet. An estimate, when the budget is in hours."""
@@ -97,9 +93,7 @@ class Plan:
         definition, trials = self.definition, 0.0
         for count, _ in self._open_searches():
             by_time = (
-                count * 3600 * definition.hours / max(self.record.seconds, 1)
-                if definition.hours
-                else float("inf")
+                count * 3600 * definition.hours / max(self.record.seconds, 1) if definition.hours else float("inf")
             )
             trials += max(1, min(definition.trials or by_time, by_time) - count)
         confirmations = len(self.searches) * (definition.confirm.top + 1) * len(definition.fresh_seeds)

@@ -38,22 +38,16 @@ class Record:
         if folder.has(STUDY):
             stored = folder.read_versioned(STUDY, FORMAT)
             self.owner, self.seconds = stored["id"], stored["seconds"]
-            require_same(
-                self._procedure(stored["definition"]), self._procedure(self.definition.model_dump()), folder
-            )
+            require_same(self._procedure(stored["definition"]), self._procedure(self.definition.model_dump()), folder)
             rows = folder / "rows"
-            self.rows = sorted(
-                (Row(**rows.read_json(name)) for name in rows.names()), key=lambda row: row.number
-            )
+            self.rows = sorted((Row(**rows.read_json(name)) for name in rows.names()), key=lambda row: row.number)
         else:
             folder.require_empty()
 
     @staticmethod
     def _procedure(definition: dict[str, Any]) -> dict[str, Any]:
         keys = ("search", "prune", "timed")
-        return {key: definition[key] for key in keys} | {
-            "disjoint_classes": definition["confirm"]["disjoint_classes"]
-        }
+        return {key: definition[key] for key in keys} | {"disjoint_classes": definition["confirm"]["disjoint_classes"]}
 
     def adopt(self, wanted: list[Row], stored: list[Row]) -> list[Row]:
         """Give each wanted row the state of its stored twin, or a new number. Returns stored rows with no twin."""
@@ -75,17 +69,11 @@ class Record:
     def extend(self, wanted: list[Row]) -> None:
         """Continue with `wanted`, which must include all that the folder has begun."""
         for lost in self.adopt(wanted, [row for row in self.rows if row.stage != "confirmation"]):
-            nearest = min(
-                wanted, key=lambda row: sum(row.identity.get(k) != v for k, v in lost.identity.items())
-            )
+            nearest = min(wanted, key=lambda row: sum(row.identity.get(k) != v for k, v in lost.identity.items()))
             require_same(
-                lost.identity | {"variant": lost.variant},
-                nearest.identity | {"variant": nearest.variant},
-                self.folder,
+                lost.identity | {"variant": lost.variant}, nearest.identity | {"variant": nearest.variant}, self.folder
             )
-            raise InputError(
-                f"{self.folder} holds {lost.label}, which this study lacks. Choose a new --output."
-            )
+            raise InputError(f"{self.folder} holds {lost.label}, which this study lacks. Choose a new --output.")
 
     def save(self, rows: Iterable[Row]) -> None:
         for row in rows:
@@ -112,9 +100,7 @@ class Record:
             variants[name] = {"defaults": {key: defaults[key] for key in space if key not in fixed}}
         description = {"format": FORMAT, "id": self.owner, "seconds": self.seconds, "keys": self.keys}
         description["default_setting"] = self._default_setting
-        self.folder.write_json(
-            STUDY, description | {"variants": variants, "definition": definition.model_dump()}
-        )
+        self.folder.write_json(STUDY, description | {"variants": variants, "definition": definition.model_dump()})
 
     def _describe(self, row: Row) -> dict[str, Any]:
         """The columns that do not change as the row runs."""
@@ -152,8 +138,7 @@ class Record:
                 line |= flat_metrics(result) if is_finished else {"val_reached": row.val_last}
             lines.append(line)
         table = pd.DataFrame(
-            lines or None,
-            columns=None if lines else ["row", "variant", *self.keys, "seed", "stage", "status"],
+            lines or None, columns=None if lines else ["row", "variant", *self.keys, "seed", "stage", "status"]
         )
         for key in self.keys:  # Parquet needs one type in a column.
             if table[key].dtype == object and any(isinstance(value, list) for value in table[key]):
@@ -161,12 +146,8 @@ class Record:
         return table.assign(**{name: float("nan") for name in ("val_last", "test_last") if name not in table})
 
     def write_tables(self) -> None:
-        points = [
-            (row.number, *point) for row in self.rows if row.result for point in curve_points(row.result)
-        ]
-        self.folder.write(
-            CURVES, _parquet(pd.DataFrame(points, columns=["row", "task", "name", "index", "value"]))
-        )
+        points = [(row.number, *point) for row in self.rows if row.result for point in curve_points(row.result)]
+        self.folder.write(CURVES, _parquet(pd.DataFrame(points, columns=["row", "task", "name", "index", "value"])))
         self.folder.write(RESULTS, _parquet(self.results()))
         self.write_description()
 
@@ -177,7 +158,8 @@ class Record:
             "preset": definition.preset,
             "set": {key: best[0].settings[key] for key in chosen if key in best[0].settings},
         }
-        header = f"# The best setting by validation accuracy: {score:.2f} over {len(best)} seed(s).\n# Run it with: grlora train best.yaml\n"
-        self.folder.write(
-            "best.yaml", (header + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)).encode()
+        header = (
+            f"# The best setting by validation accuracy: {score:.2f} over {len(best)} seed(s).\n"
+            "# Run it with: grlora train best.yaml\n"
         )
+        self.folder.write("best.yaml", (header + yaml.safe_dump(content, sort_keys=False, allow_unicode=True)).encode())

@@ -11,9 +11,7 @@ def winner(rows: list[Row]) -> Row | None:
         return None
     best = ranked[0]
     confirmed = (
-        row
-        for row in rows
-        if row.role == "best" and row.variant == best[0].variant and row.status == "finished"
+        row for row in rows if row.role == "best" and row.variant == best[0].variant and row.status == "finished"
     )
     return next(confirmed, max(best, key=lambda row: row.val_last or 0))
 
@@ -27,14 +25,9 @@ def discard_unneeded(record: Record) -> None:
     for rows in grouped((row for row in record.rows if row.training in present), "training"):
         if all(row.status == "pruned" for row in rows):
             (trials / rows[0].training).delete()
-        elif all(row.status in ENDED for row in rows) and (
-            done := [row for row in rows if row.status == "finished"]
-        ):
+        elif all(row.status in ENDED for row in rows) and (done := [row for row in rows if row.status == "finished"]):
             finished.append(
-                (
-                    min(0 if row.role == "best" else place.get(row.setting, len(place)) for row in done),
-                    done[0],
-                )
+                (min(0 if row.role == "best" else place.get(row.setting, len(place)) for row in done), done[0])
             )
     kept = 0
     for rank, row in sorted(finished, key=lambda each: each[0]):

@@ -11,16 +11,7 @@ import grlora
 from grlora.config import Config
 from grlora.errors import InputError
 from grlora.loop.result import flat_metrics
-from grlora.settings import (
-    check,
-    effective,
-    head_identity,
-    reads,
-    require_read,
-    resolve,
-    short_hash,
-    training_identity,
-)
+from grlora.settings import check, effective, head_identity, reads, require_read, resolve, short_hash, training_identity
 from grlora.study.definition import WORKERS, Definition, Range
 
 VALIDATION_SHARE = 0.1
@@ -94,9 +85,7 @@ class Row:
 
 
 def describe(value: Any) -> str:
-    return (
-        f"{value:.4g}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
-    )
+    return f"{value:.4g}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
 
 
 class RowMaker:
@@ -108,9 +97,7 @@ class RowMaker:
 
     def config(self, values: Mapping[str, Any], seed: int, stage: str) -> Config:
         definition = self.definition
-        given = (
-            definition.set | {key: value for key, value in values.items() if key != WORKERS} | {"seed": seed}
-        )
+        given = definition.set | {key: value for key, value in values.items() if key != WORKERS} | {"seed": seed}
         config = resolve(definition.preset, given)
         changes: dict[str, Any] = {}
         if stage != "confirmation" and not (config.data.validation or config.data.val_per_class):
@@ -118,9 +105,7 @@ class RowMaker:
         if definition.confirm.disjoint_classes:
             changes["data.class_pool"] = "confirmation" if stage == "confirmation" else "tuning"
             if "data.class_pool" not in reads(config):
-                raise InputError(
-                    "confirm.disjoint_classes needs a stream whose classes are drawn from an order."
-                )
+                raise InputError("confirm.disjoint_classes needs a stream whose classes are drawn from an order.")
         return config.replace(changes) if changes else config
 
     def row(self, variant: str, values: Mapping[str, Any], seed: int, stage: str, **labels: Any) -> Row:
@@ -171,23 +156,17 @@ class RowMaker:
         """Rows that take each searched value or bound in turn, to meet a bad one before any training."""
         rows = []
         for variant, space in self.definition.spaces.items():
-            ends = {
-                key: [axis.high, axis.low] if isinstance(axis, Range) else axis for key, axis in space.items()
-            }
+            ends = {key: [axis.high, axis.low] if isinstance(axis, Range) else axis for key, axis in space.items()}
             first = {key: values[0] for key, values in ends.items()}
             changes = [{key: value} for key, values in ends.items() for value in values[1:]]
-            rows += [
-                self.row(variant, first | each, self.definition.seeds[0], "search") for each in [{}, *changes]
-            ]
+            rows += [self.row(variant, first | each, self.definition.seeds[0], "search") for each in [{}, *changes]]
             self.row(variant, self.fixed_values(variant), self.definition.fresh_seeds[0], "confirmation")
         self.require_read(rows)
         return rows
 
     def require_read(self, rows: Iterable[Row]) -> None:
         rows = list(rows)
-        require_read(
-            [*self.definition.set, *self.definition.space.keys() - {WORKERS}], [row.config for row in rows]
-        )
+        require_read([*self.definition.set, *self.definition.space.keys() - {WORKERS}], [row.config for row in rows])
         for variant, space in self.definition.variants.items():
             require_read(space.keys() - {WORKERS}, [row.config for row in rows if row.variant == variant])
 

@@ -50,9 +50,7 @@ def is_small(config: Config) -> bool:
     )
 
 
-def allocation_for(
-    plan: Plan, placement: Placement, nodes: list[dict[str, float]] | None = None
-) -> Allocation:
+def allocation_for(plan: Plan, placement: Placement, nodes: list[dict[str, float]] | None = None) -> Allocation:
     workers = plan.most_workers(placement.workers)
     small = all(is_small(row.config) for row in plan.examples)
     return allocate(placement, nodes or local_nodes(workers), workers, small, plan.definition.timed)
@@ -129,9 +127,7 @@ def run_study(definition: Definition, output: str, placement: Placement, listene
     return Ending(summary, failures, tracking_error)
 
 
-def _single_events(
-    config: Config, output: str, placement: Placement
-) -> Generator[Progress | Report, None, None]:
+def _single_events(config: Config, output: str, placement: Placement) -> Generator[Progress | Report, None, None]:
     if placement.workers == 1 and not placement.cluster:
         device = torch.device("cpu") if placement.gpus_per_worker == 0 else default_device()
         yield from run_single(config, Folder.at(output), device)

@@ -47,13 +47,7 @@ class _Running:
 
 class Schedule:
     def __init__(
-        self,
-        plan: Plan,
-        output: str,
-        workers: int,
-        allocation: Allocation,
-        tracker: Tracker,
-        listener: Listener,
+        self, plan: Plan, output: str, workers: int, allocation: Allocation, tracker: Tracker, listener: Listener
     ) -> None:
         self.plan, self.record, self.definition = plan, plan.record, plan.definition
         self.output, self.workers, self.allocation = output, workers, allocation
@@ -130,6 +124,4 @@ class Schedule:
 
     def _show(self) -> None:
         shares = {each.label(): each.share for each in self.running.values()}
-        self.listener.progress(
-            self._ended + sum(shares.values()), self._ended + len(shares) + self._left, shares
-        )
+        self.listener.progress(self._ended + sum(shares.values()), self._ended + len(shares) + self._left, shares)

@@ -50,19 +50,14 @@ class Search:
             key: axis.index(value) if isinstance(axis := self.space[key], list) else value
             for key, value in best[0].values.items()
         }
-        facts: dict[str, Any] = {
-            "params": params,
-            "distributions": {key: self.distributions[key] for key in params},
-        }
+        facts: dict[str, Any] = {"params": params, "distributions": {key: self.distributions[key] for key in params}}
         if not statuses <= set(ENDED):
             return optuna.trial.create_trial(state=TrialState.RUNNING, **facts)
         if statuses == {"finished"}:
             return optuna.trial.create_trial(value=score(best), **facts)
         # A failure counts as pruned at once, which steers TPE away from it.
         reached = 0 if "failed" in statuses else min(row.result["tasks_done"] for row in best if row.result)
-        return optuna.trial.create_trial(
-            state=TrialState.PRUNED, intermediate_values={reached: score(best)}, **facts
-        )
+        return optuna.trial.create_trial(state=TrialState.PRUNED, intermediate_values={reached: score(best)}, **facts)
 
     def next_trial(self, rows: list[Row]) -> list[Row]:
         """A training that has not been tried, with its head settings on every seed; or none, if none is found."""
@@ -100,10 +95,7 @@ class Search:
         return []
 
     def _row(self, params: dict[str, Any], seed: int, trial: int) -> Row:
-        values = {
-            key: axis[params[key]] if isinstance(axis, list) else params[key]
-            for key, axis in self.space.items()
-        }
+        values = {key: axis[params[key]] if isinstance(axis, list) else params[key] for key, axis in self.space.items()}
         unread = self.maker.row(self.variant, values, seed, "search").unread
         read = {key: value for key, value in values.items() if key not in unread}
         return self.maker.row(self.variant, read, seed, "search", trial=trial)

@@ -19,8 +19,7 @@ def ranked_settings(rows: Iterable[Row]) -> list[list[Row]]:
     finished = [row for row in rows if row.status == "finished" and row.stage != "confirmation"]
     distinct = [same[0] for same in grouped(finished, "variant", "run")]
     return sorted(
-        grouped(distinct, "variant", "setting"),
-        key=lambda seeds: (-len(seeds), -score(seeds), seeds[0].number),
+        grouped(distinct, "variant", "setting"), key=lambda seeds: (-len(seeds), -score(seeds), seeds[0].number)
     )
 
 
@@ -33,8 +32,7 @@ def rungs(tasks: int, every: int) -> set[int]:
 def _best_after(training: Iterable[Row], task: int) -> float | None:
     curves = [row.result["validation"]["curves"]["accuracy"] for row in training if row.result]
     return max(
-        (curve[task - 1] for curve in curves if len(curve) >= task and curve[task - 1] is not None),
-        default=None,
+        (curve[task - 1] for curve in curves if len(curve) >= task and curve[task - 1] is not None), default=None
     )
 
 

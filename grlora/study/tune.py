@@ -81,13 +81,9 @@ class _Searcher(_Unpickled, Searcher):
         job = self.schedule.start_next(trial_id)
         return {"job": json.dumps(job)} if job else None if self.schedule.running else Searcher.FINISHED
 
-    def on_trial_complete(
-        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
-    ) -> None:
+    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         if error:
-            self.schedule.end(
-                trial_id, "failed", f"Its process died {ATTEMPTS} times, perhaps for lack of memory."
-            )
+            self.schedule.end(trial_id, "failed", f"Its process died {ATTEMPTS} times, perhaps for lack of memory.")
         elif result and result["done"]:
             _deliver(self.schedule, trial_id, result)
 
