@@ -93,7 +93,7 @@ def curves(study: Study) -> Section:
     }
     charts = _lines("curves", f"Accuracy over the tasks (mean ± std over seeds){which}", "task", by_task)
     charts += _lines("layers", f"Each layer, as a mean over the tasks after the first{which}", "index", by_layer)
-    best = best_by_validation(settings)
+    best = None if study.is_adaptive else best_by_validation(settings)  # A search lists its best first.
     return Section("Over the tasks", charts=[*charts, _matrix(study, settings[0] if best is None else best)])
 
 

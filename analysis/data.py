@@ -59,7 +59,14 @@ class Study:
             parts = [f"{key}={self.level(row, key)}" for key in self.varied(row["variant"]) if key not in unread]
         else:
             parts = [row["role"] if row["stage"] == "confirmation" else f"trial {row['trial']:.0f}"]
-        return ", ".join(filter(None, [row["variant"], *parts])) or row["method"]
+        variant = row["variant"]
+        if (
+            parts
+            and row["stage"] == "grid"
+            and self.definition["variants"].get(variant, {}).keys() <= {*self.varied(variant)}
+        ):
+            variant = ""  # The values say all that its name does.
+        return ", ".join(filter(None, [variant, *parts])) or row["method"]
 
     def level(self, row: dict[Any, Any], key: str) -> str:
         """Listed values are shown in full, so that two of them never look alike."""
@@ -90,13 +97,13 @@ class Study:
         for variant, facts in self.description["variants"].items():
             rows = self.rows[self.rows["variant"] == variant]
             for key, default in facts["defaults"].items():
-                reading = rows[[key not in unread.split(",") for unread in rows["unread"]]]
-                reading = reading.assign(level=[self.level(row, key) for row in reading.to_dict("records")])
-                if reading["level"].nunique() > 1:
+                read = reading(rows, key)
+                read = read.assign(level=[self.level(row, key) for row in read.to_dict("records")])
+                if read["level"].nunique() > 1:
                     others = [other for other in facts["defaults"] if other != key]
                     is_shared = sum(key in self.varied(name) for name in self.description["variants"]) > 1
                     title = f"{key} ({variant})" if is_shared else key
-                    yield Axis(key, variant, reading, others, self.level({key: _as_stored(default)}, key), title)
+                    yield Axis(key, variant, read, others, self.level({key: _as_stored(default)}, key), title)
 
 
 def load(studies: Sequence[StudyFiles]) -> list[Study]:
@@ -109,6 +116,10 @@ def load(studies: Sequence[StudyFiles]) -> list[Study]:
 
 def finished(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["status"] == "finished"]
+
+
+def reading(rows: pd.DataFrame, key: str) -> pd.DataFrame:
+    return rows.loc[[key not in unread.split(",") for unread in rows["unread"]]]
 
 
 def column(rows: pd.DataFrame, name: str) -> pd.Series:

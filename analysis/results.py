@@ -67,8 +67,9 @@ def settings_table(study: Study) -> Table:
     shared = _reference(study, settings, settings[0]) if settings else None
     for runs in settings:
         reference = _reference(study, settings, runs) if study.is_adaptive else shared
-        difference, verdict = None, "reference" if reference is runs else ""
-        if reference is not None and reference is not runs and len(finished(runs)):
+        is_reference = reference is not None and reference["setting"].iloc[0] == runs["setting"].iloc[0]
+        difference, verdict = None, "reference" if is_reference else ""
+        if reference is not None and not is_reference and len(finished(runs)):
             difference = paired(by_seed(runs), by_seed(reference))
             verdict = difference.verdict
         accuracies = [spread(column(runs, name)) for name in ACCURACIES.values()]
@@ -106,7 +107,10 @@ def trials_table(study: Study) -> Table:
         row = runs.iloc[0]
         values = ["" if key in row["unread"].split(",") else describe(row[key]) for key in keys]
         lines.append([row["label"], *values, spread(runs["val_last"])])
-    note = "Each trial is shown with its best head setting. An empty cell is a key that the trial does not read."
+    note = (
+        "The first are the best and the runners-up. Each is shown with its best head setting. "
+        "An empty cell is a key that the trial does not read."
+    )
     return Table("trials", "The best trials, by validation accuracy", ["Trial", *keys, "Val last"], lines, note=note)
 
 

@@ -5,11 +5,12 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from grlora_analysis.data import Axis, Study, describe, finished, unfinished_note
+from grlora_analysis.data import Axis, Study, describe, finished, reading, unfinished_note
 from grlora_analysis.output import Chart, Section, Table, chart, panels, writer
 from grlora_analysis.results import PAIRED_NOTE
 from grlora_analysis.stats import paired, spread
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator
 
 from grlora.cli import run_analysis
 
@@ -134,7 +135,7 @@ def importances(trials: pd.DataFrame, keys: list[str]) -> pd.Series:
 
     features = {}
     for key in keys:
-        values = trials[key].where([key not in unread.split(",") for unread in trials["unread"]])
+        values = reading(trials, key)[key].reindex(trials.index)
         ranks = (
             values.rank() if pd.api.types.is_numeric_dtype(values) else pd.Series(pd.factorize(values)[0], values.index)
         )
@@ -143,6 +144,23 @@ def importances(trials: pd.DataFrame, keys: list[str]) -> pd.Series:
     with warnings.catch_warnings(action="ignore"):
         forest.fit(pd.DataFrame(features), trials["standing"].rank())
     return pd.Series(forest.feature_importances_, keys).sort_values(ascending=False)
+
+
+def _search_chart(study: Study, variant: str, trials: pd.DataFrame, keys: list[str]) -> Chart:
+    figure, plots = panels(len(keys), 4, 2.7, 2.2)
+    for key, plot in zip(keys, plots, strict=True):
+        rows = reading(trials, key)
+        is_number = pd.api.types.is_numeric_dtype(rows[key])
+        plot.scatter(rows[key] if is_number else rows[key].map(describe), rows["val_last"], s=14)
+        axis = (study.definition["space"] | study.definition["variants"].get(variant, {}))[key]
+        if isinstance(axis, dict) and axis["log"]:
+            plot.set_xscale("log")
+            plot.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            plot.xaxis.set_major_formatter("{x:g}")
+            plot.tick_params(which="minor", labelbottom=False)
+            plot.set_xlim(axis["low"] / 1.2, axis["high"] * 1.2)
+        plot.set(xlabel=key, ylabel="Val last (%)")
+    return chart(f"search-{variant}", f"Finished trials against each key {variant}".strip(), figure)
 
 
 def _search_section(study: Study) -> Section:
@@ -154,31 +172,13 @@ def _search_section(study: Study) -> Section:
         shares = importances(trials, keys)
         note = (
             f"From a forest fitted to the validation ranks of {len(trials)} trainings, with pruned ones ranked below "
-            "those that went further. With few trials, read it as a rough guide."
+            "those that went further. A key that few of them read cannot show its importance."
         )
-        lines = [[key, 100 * share] for key, share in shares.items()]
-        section.tables.append(
-            Table(
-                f"importance-{variant}",
-                f"Parameter importance {variant}".strip(),
-                ["Key", "Importance (%)"],
-                lines,
-                note=note,
-            )
-        )
-        done = finished(trials)
-        figure, plots = panels(len(keys), 4, 2.7, 2.2)
-        for key, plot in zip(shares.index, plots, strict=True):
-            reading = done[[key not in unread.split(",") for unread in done["unread"]]]
-            is_number = pd.api.types.is_numeric_dtype(reading[key])
-            plot.scatter(reading[key] if is_number else reading[key].map(describe), reading["val_last"], s=14)
-            axis = (study.definition["space"] | study.definition["variants"].get(variant, {}))[key]
-            if isinstance(axis, dict) and axis["log"] and len(reading):
-                plot.set_xscale("log")
-                plot.xaxis.set_major_formatter("{x:g}")
-                plot.tick_params(which="minor", labelbottom=False)
-            plot.set(xlabel=key, ylabel="Val last (%)")
-        section.charts.append(chart(f"search-{variant}", f"Finished trials against each key {variant}".strip(), figure))
+        lines = [[key, 100 * share, len(reading(trials, key))] for key, share in shares.items()]
+        header, title = ["Key", "Importance (%)", "Trainings that read it"], f"Parameter importance {variant}".strip()
+        section.tables.append(Table(f"importance-{variant}", title, header, lines, note=note))
+        if shown := [key for key in shares.index if len(reading(finished(trials), key))]:
+            section.charts.append(_search_chart(study, variant, finished(trials), shown))
     return section
 
 

@@ -50,9 +50,8 @@ def main() -> None:
     limit = counter.get_total_flops() / rate
     print(f"limit {limit:.2f} s, at {rate / 1e9:.0f} GFLOP/s")
     for name, (seconds, memory) in best.items():
-        print(
-            f"{name:12} {seconds:.2f} s  {limit / seconds:.0%} of the limit  {seconds / best['grlora'][0]:.2f}x  peak {memory:,.0f} MB"
-        )
+        ratio = seconds / best["grlora"][0]
+        print(f"{name:12} {seconds:.2f} s  {limit / seconds:.0%} of the limit  {ratio:.2f}x  peak {memory:,.0f} MB")
 
 
 if __name__ == "__main__":

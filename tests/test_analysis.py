@@ -56,6 +56,7 @@ def made_up(space, accuracy, seeds=range(5), defaults=None, search="grid", varia
         "preset": "quick",
         "search": search,
         "set": {},
+        "variants": {variant: {"fixed": [1]}},
         "prune": False,
         "timed": False,
         "seeds": list(seeds),
