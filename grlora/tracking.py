@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from grlora.errors import InputError, redact
+from grlora.errors import InputError, explain, redact
 from grlora.storage import Folder
 
 # MLflow reads these as it is imported. Its defaults contact its makers' servers.
@@ -29,6 +29,9 @@ from mlflow.exceptions import MlflowException
 
 PARENT = "parent"
 RETRY_SECONDS = 5
+# Without these two, the UI opens on its pages for language-model traces.
+KIND = {"mlflow.experimentKind": "custom_model_development"}
+RUNS_PAGE = "/#/experiments/{}/runs?workflowType=machine_learning"
 # MLflow has no status for a pruned run. The tag `status` holds ours.
 STATUSES = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "pruned": "KILLED", "stopped": "KILLED"}
 
@@ -63,10 +66,10 @@ class Tracker:
 
     def __init__(self, owner: str, parent: Entry) -> None:
         self.uri, self._owner = tracking_uri(), owner
-        self.parent_id: str | None = None
+        self._experiment = ""
         self._client: MlflowClient | None = None
         self._waiting = {PARENT: parent}
-        self._parent, self._error = parent, None
+        self._parent, self._error = parent, ""
         self._changed, self._is_closing = threading.Condition(), False
         self._thread = threading.Thread(target=self._work, daemon=True)
         logging.getLogger("urllib3").setLevel(logging.ERROR)  # Its retry warnings quote URLs.
@@ -77,13 +80,18 @@ class Tracker:
             self._waiting[key] = entry
             self._changed.notify()
 
-    def close(self) -> str | None:
-        """Write what is waiting. Returns why that failed, if it did."""
+    def close(self) -> str:
+        """Write what is waiting. Returns how to open the runs, or why they could not be written."""
         with self._changed:
             self._is_closing = True
             self._changed.notify()
         self._thread.join()
-        return self._error
+        if self._error:
+            return redact(f"{self.uri} is not up to date: {self._error}\nThe same command fills it in.")
+        page = RUNS_PAGE.format(self._experiment)
+        if self.uri.startswith(("http://", "https://")):
+            return redact(self.uri).rstrip("/") + page
+        return f"run `grlora ui` here, and open http://127.0.0.1:5000{page}"
 
     def _work(self) -> None:
         while True:
@@ -98,7 +106,7 @@ class Tracker:
             except Exception as error:  # Each kind of store and server has errors of its own.
                 self._client = None  # A write may have landed unacknowledged, so look again.
                 if was_closing:
-                    self._error = redact(" ".join(str(error).split()))[:300]  # type: ignore[assignment]
+                    self._error = explain(error)
                     return
                 with self._changed:
                     self._waiting.setdefault(key, entry)
@@ -107,7 +115,7 @@ class Tracker:
     def _connect(self) -> MlflowClient:
         client, name = MlflowClient(self.uri), os.environ.get("MLFLOW_EXPERIMENT_NAME", "grlora")
         experiment = client.get_experiment_by_name(name)
-        self._experiment = experiment.experiment_id if experiment else client.create_experiment(name)
+        self._experiment = experiment.experiment_id if experiment else client.create_experiment(name, tags=KIND)
         self._runs: dict[str, Run] = {}
         token = None
         while True:
@@ -116,13 +124,13 @@ class Tracker:
             if not (token := page.token):
                 break
         self._logged = {key: run.data.tags.get("grlora.logged", "0 new") for key, run in self._runs.items()}
-        self.parent_id = self._run(client, PARENT, self._parent.name).info.run_id
+        self._parent_id = self._run(client, PARENT, self._parent.name).info.run_id
         return client
 
     def _run(self, client: MlflowClient, key: str, name: str) -> Run:
         if key not in self._runs:
-            tags = {"grlora.owner": self._owner, "grlora.key": key}
-            tags |= {} if key == PARENT else {"mlflow.parentRunId": str(self.parent_id)}
+            tags = {"grlora.owner": self._owner, "grlora.key": key, "mlflow.source.name": "grlora"}
+            tags |= {} if key == PARENT else {"mlflow.parentRunId": self._parent_id}
             self._runs[key] = client.create_run(self._experiment, tags=tags, run_name=name)
         return self._runs[key]
 

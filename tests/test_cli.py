@@ -117,7 +117,7 @@ def test_train_writes_its_result_and_one_mlflow_run_however_often_it_is_run(grlo
     client, result = MlflowClient(tracking_uri()), result_of("run")
     (run,) = client.search_runs([client.get_experiment_by_name("grlora").experiment_id])
     assert run.info.status == "FINISHED" and run.data.params["projector.zeta"] == "0.9"
-    assert [point.value for point in client.get_metric_history(run.info.run_id, "test_accuracy")] == result["curves"][
+    assert [point.value for point in client.get_metric_history(run.info.run_id, "accuracy/test")] == result["curves"][
         "accuracy"
     ]
     assert run.data.metrics["relaxed by layer/02"] == result["training"][-1]["layers"]["relaxed"][1]

@@ -54,7 +54,7 @@ def test_the_rank_sweep_fills_its_folder_and_mlflow_and_prints_only_its_own_line
             run.data.metrics["test_last"] == row["test_last"]
             and {"class_order", "version.torch"} <= run.data.tags.keys()
         )
-        assert [point.step for point in client.get_metric_history(run.info.run_id, "val_accuracy")] == [1, 2, 3]
+        assert [point.step for point in client.get_metric_history(run.info.run_id, "accuracy/val")] == [1, 2, 3]
         assert [each.path for each in client.list_artifacts(run.info.run_id)] == ["result.json"]
 
 
@@ -162,7 +162,7 @@ def test_a_stopped_or_killed_study_resumes_to_the_unbroken_results(command):
     assert all(file.stat().st_mtime_ns == time for file, time in written.items())
     client, _, runs = children()
     for run in runs.values():
-        steps = [point.step for point in client.get_metric_history(run.info.run_id, "test_accuracy")]
+        steps = [point.step for point in client.get_metric_history(run.info.run_id, "accuracy/test")]
         assert run.info.status == "FINISHED" and sorted(steps) == [1, 2, 3]
     command(*study, "whole")
     assert pd.read_parquet("out/curves.parquet").equals(pd.read_parquet("whole/curves.parquet"))

@@ -140,6 +140,7 @@ def ui(port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
 
 
 def _run(command: typer.Typer, arguments: list[str] | None = None) -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Not every locale has ± and Δ.
     try:
         command(arguments)
     except InputError as error:

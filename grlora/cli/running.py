@@ -9,7 +9,6 @@ import torch
 
 from grlora.cli.display import Display, duration, shortened, show_summary, show_table
 from grlora.config import Config
-from grlora.errors import redact
 from grlora.loop.result import flat_metrics
 from grlora.settings import DEFAULT_PRESET, check, short_hash, single_config
 from grlora.storage import Folder
@@ -18,7 +17,6 @@ from grlora.study.definition import load_definition
 from grlora.study.estimate import Estimator
 from grlora.study.plan import Plan
 from grlora.study.runner import Ending, allocation_for, run_once, run_study
-from grlora.tracking import tracking_uri
 
 MOST_LISTED = 100
 
@@ -39,15 +37,7 @@ def _resumable(title: str) -> Iterator[Display]:
 
 def _show_files(folder: Folder, names: list[str], ending: Ending) -> None:
     print(f"\nFiles:  {shortened(folder)}  ({', '.join(name for name in names if folder.has(name))})")
-    uri = redact(tracking_uri())
-    if ending.tracking_error:
-        print(f"MLflow at {uri} is not up to date: {ending.tracking_error}\nThe same command fills it in.")
-    else:
-        print(
-            f"MLflow: {uri}"
-            if uri.startswith("http")
-            else "MLflow: run `grlora ui` here, and open http://127.0.0.1:5000"
-        )
+    print(f"MLflow: {ending.tracking}")
 
 
 def _show_estimate(trainings: list[list[Config]], count: float, workers: int, allocation: Allocation) -> None:

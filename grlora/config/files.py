@@ -34,6 +34,9 @@ class _Loader(yaml.SafeLoader):
 def parse_yaml(content: bytes | str, origin: str) -> Any:
     try:
         return yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{origin}: {' '.join(str(error).split())}") from None
 

@@ -10,9 +10,11 @@ from grlora.tracking import Entry
 
 
 def _metric_name(name: str, index: int) -> str:
-    """MLflow's charts are grouped by what comes before a slash."""
+    """MLflow's charts are grouped by what comes before a slash, and the groups are sorted."""
     if name == "task_accuracy":
         return f"test accuracy by task/{index:02d}"
+    if name.endswith("_accuracy"):
+        return f"accuracy/{name.removesuffix('_accuracy')}"
     return f"{name} by layer/{index:02d}" if index else name
 
 
@@ -30,8 +32,7 @@ def run_entry(
     tags |= {"class_order": result["class_order"], "device": environment["device"], "workers": environment["workers"]}
     tags |= {"mlflow.source.git.commit": environment["git_commit"]} if environment["git_commit"] else {}
     steps = [(_metric_name(curve, index), task, value) for task, curve, index, value in curve_points(result)]
-    curves = {curve for curve, _, _ in steps}
-    metrics = {key: value for key, value in flat_metrics(result).items() if status == "finished" and key not in curves}
+    metrics = flat_metrics(result) if status == "finished" else {}
     return Entry(name, status, params, tags, steps, metrics, {} if status == "running" else {"result.json": result})
 
 

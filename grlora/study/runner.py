@@ -38,7 +38,7 @@ from grlora.tracking import PARENT, Tracker
 class Ending(NamedTuple):
     outcome: Any  # A run's result, or a study's summary.
     failures: int
-    tracking_error: str | None
+    tracking: str  # Where the runs are in MLflow, or why they are not there.
 
 
 def is_small(config: Config) -> bool:
@@ -75,6 +75,7 @@ def _conclude(record: Record) -> Any:
     if (row := winner(record.rows)) and row.result:
         best = ranked_settings(record.rows)[0]
         record.write_best(best, score(best))
+        (folder / "model").delete()  # An earlier winner's must not outlive it.
         if (folder / "trials").has(row.training):
             export_model(
                 folder / "trials" / row.training,
@@ -123,8 +124,8 @@ def run_study(definition: Definition, output: str, placement: Placement, listene
                     record.write_tables()
             finally:
                 tracker.update(PARENT, study_entry(record, status, summary.answer if summary else ""))
-                tracking_error = tracker.close()
-    return Ending(summary, failures, tracking_error)
+                tracking = tracker.close()
+    return Ending(summary, failures, tracking)
 
 
 def _single_events(config: Config, output: str, placement: Placement) -> Generator[Progress | Report, None, None]:
@@ -172,5 +173,5 @@ def run_once(config: Config, name: str, output: str, placement: Placement, liste
             raise
         finally:
             tracker.update(PARENT, entry(status))
-            tracking_error = tracker.close()
-    return Ending(result, 0, tracking_error)
+            tracking = tracker.close()
+    return Ending(result, 0, tracking)
