@@ -24,16 +24,18 @@ from grlora.storage import Folder
 FORMAT = 1
 
 
+def model_config(result: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in result["config"].items() if key != "data.path"}
+
+
 def export_model(run: Folder, head_key: str, result: dict[str, Any], weights: str, target: Folder) -> None:
     """`model.json` is written last, so a folder that has one is whole."""
     target.delete()
     for index in range(result["tasks"]):
         target.write(f"{task_name(index)}.safetensors", Checkpoints(run).content(index))
     target.write("head.safetensors", (run / "heads").read(f"{head_key}.safetensors"))
-    config = {key: value for key, value in result["config"].items() if key != "data.path"}
-    target.write_json(
-        "model.json", {"format": FORMAT, "config": config, "weights": weights, "tasks": result["task_classes"]}
-    )
+    description = {"format": FORMAT, "config": model_config(result), "weights": weights}
+    target.write_json("model.json", description | {"tasks": result["task_classes"]})
 
 
 class Predicted(NamedTuple):

@@ -1,6 +1,7 @@
 """A study's decisions, with the trainings run in this process instead of under Tune."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -197,6 +198,9 @@ def test_disk_use_is_bounded_and_the_winner_is_kept(study):
     rows = study({"set": SMALL, "space": {"train.lr": [0.0001, 0.05, 0.001]}, "keep_gb": 0})
     assert [file.name for file in Path("out/trials").iterdir()] == [rows["training"][rows["val_last"].idxmax()]]
     assert rows["test_last"].notna().all()
+    shutil.rmtree("out/trials")  # As a user short of disk might.
+    study({"set": SMALL, "space": {"train.lr": [0.0001, 0.05, 0.001]}, "keep_gb": 0})
+    assert not study.jobs and load("out/model").config.train.lr == 0.05
 
 
 def test_mlflow_is_rebuilt_from_the_files_and_analysis_reads_it(study, grlora, monkeypatch, empty_store):

@@ -10,7 +10,7 @@ from grlora.errors import explain
 from grlora.loop import Progress, Report, run_single
 from grlora.loop.head_stage import head_key
 from grlora.loop.single import claim
-from grlora.model import default_device, export_model
+from grlora.model import default_device, export_model, model_config
 from grlora.models.pretrained import outline
 from grlora.models.small_nets import SMALL_NETS
 from grlora.settings import check, effective
@@ -75,15 +75,11 @@ def _conclude(record: Record) -> Any:
     if (row := winner(record.rows)) and row.result:
         best = ranked_settings(record.rows)[0]
         record.write_best(best, score(best))
-        (folder / "model").delete()  # An earlier winner's must not outlive it.
-        if (folder / "trials").has(row.training):
-            export_model(
-                folder / "trials" / row.training,
-                head_key(row.config),
-                row.result,
-                row.inputs["weights"],
-                folder / "model",
-            )
+        training, model = folder / "trials" / row.training, folder / "model"
+        if training.has("checkpoints"):
+            export_model(training, head_key(row.config), row.result, row.inputs["weights"], model)
+        elif model.has("model.json") and model.read_json("model.json")["config"] != model_config(row.result):
+            model.delete()  # It is an earlier winner's, and this one's checkpoints are gone.
     discard_unneeded(record)
     for outdated in ("tables", "figures"):
         (folder / outdated).delete()
