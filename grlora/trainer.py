@@ -27,13 +27,13 @@ LASTING_ERRORS = (InputError, DivergedError, MemoryError, torch.OutOfMemoryError
 ATTEMPTS = 4
 
 
-def train_func(config: Mapping[str, Any] | None = None) -> None:
+def train_func(config: Mapping[str, Any]) -> None:
     """Train one run inside a `TorchTrainer`. `config` holds a `preset` and settings by their dotted keys.
 
     After each task it reports the metrics so far and a checkpoint to resume from.
     The last checkpoint also holds `result.json` and `model/`.
     """
-    values = dict(config or {})
+    values = dict(config)  # It must have no default: Ray Train would then call this without it.
     settings = single_config(values.pop("preset", DEFAULT_PRESET), values)
     with tempfile.TemporaryDirectory(prefix="grlora-") as scratch:
         if (earlier := ray.train.get_checkpoint()) and distributed.rank() == 0:
