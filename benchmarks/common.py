@@ -49,15 +49,19 @@ def results_of(configs: Sequence[Config], folder: str | Path) -> list[dict[str, 
     ].results
 
 
-def at_second_task(config: Config, device: torch.device) -> tuple[Method, Task]:
-    """A method that has learnt one task and begun the next, which has its projector and an old module."""
-    method, stream = method_class(config.method)(config, device), build_stream(config, device)
-    steps = learn_task(method, stream[0], stream)
+def learn(method: Method, task: Task, stream: Sequence[Task]) -> None:
+    steps = learn_task(method, task, stream)
     try:
         while True:
             next(steps)
     except StopIteration as end:
-        method.absorb(stream[0], {name: tensor.to(device) for name, tensor in unpack(end.value[0]).items()})
+        method.absorb(task, {name: tensor.to(method.device) for name, tensor in unpack(end.value[0]).items()})
+
+
+def at_second_task(config: Config, device: torch.device) -> tuple[Method, Task]:
+    """A method that has learnt one task and begun the next, which has its projector and an old module."""
+    method, stream = method_class(config.method)(config, device), build_stream(config, device)
+    learn(method, stream[0], stream)
     method.begin_task(stream[1])
     return method, stream[1]
 

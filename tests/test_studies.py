@@ -1,6 +1,5 @@
 """Whole studies, from their scripts, on real Ray and MLflow."""
 
-import contextlib
 import os
 import secrets
 import shutil
@@ -20,6 +19,13 @@ from grlora.tracking import MlflowClient, tracking_uri
 
 SMALL = options(DIGITS | {"method": "irgp"})
 TINY = {key: value for key, value in VIT.items() if key not in ("data.tasks", "data.train_per_class", "model.name")}
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def children():
@@ -144,19 +150,17 @@ def test_a_stopped_or_killed_study_resumes_to_the_unbroken_results(command):
         "1",
         "--output",
     ]
+    family = []
     for stop, checkpoints in ((signal.SIGTERM, 2), (signal.SIGKILL, 7)):
         with subprocess.Popen(
             [sys.executable, *study, "out"], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
         ) as driver:
             while len(list(Path("out").glob("trials/*/checkpoints/*.json"))) < checkpoints and driver.poll() is None:
                 time.sleep(0.05)
-            family = psutil.Process(driver.pid).children(recursive=True)
+            family += psutil.Process(driver.pid).children(recursive=True)
             driver.send_signal(stop)
             assert driver.wait() == (130 if stop == signal.SIGTERM else -stop)
-            for process in psutil.wait_procs(family, 60)[1]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    assert process.status() == psutil.STATUS_ZOMBIE, process.cmdline()
-            assert "Traceback" not in driver.stderr.read()
+            assert stop == signal.SIGKILL or driver.stderr.read().startswith("Stopped.")
     written = {file: file.stat().st_mtime_ns for file in Path("out").glob("trials/*/checkpoints/*.json")}
     command(*study, "out")
     assert all(file.stat().st_mtime_ns == time for file, time in written.items())
@@ -166,6 +170,11 @@ def test_a_stopped_or_killed_study_resumes_to_the_unbroken_results(command):
         assert run.info.status == "FINISHED" and sorted(steps) == [1, 2, 3]
     command(*study, "whole")
     assert pd.read_parquet("out/curves.parquet").equals(pd.read_parquet("whole/curves.parquet"))
+    # After a kill, one of Ray's agents waits a minute for its head before it exits.
+    deadline = time.monotonic() + 150
+    while (left := list(filter(is_alive, family))) and time.monotonic() < deadline:
+        time.sleep(1)
+    assert not left
 
 
 @pytest.mark.slow

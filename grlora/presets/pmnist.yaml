@@ -4,5 +4,5 @@ set:
   data: {source: mnist, stream: permuted, tasks: 10, order: natural, validation: 0.1}
   model: {name: mlp, image_size: 28, channels: 1, mean: 0.1307, std: 0.3081}
   train: {epochs: 5, lr: 0.01, batch_size: 10}
-  projector: {epsilon: [0.95, 0.99, 0.99], images: 300, trust: 0.2, search_images: 300}
+  projector: {epsilon: [0.95, 0.99, 0.99], images: 300, trust: 0.2, search_images: 10}
   eval.batch_size: 2000
