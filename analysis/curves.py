@@ -1,12 +1,12 @@
 """Figures over the tasks: accuracy, module selection, the accuracy matrix, and each layer's relaxed share."""
 
 import pandas as pd
-from grlora_analysis.data import Study, column, finished
-from grlora_analysis.output import Chart, Section, chart, panels, writer
-from grlora_analysis.results import best_by_validation
 from matplotlib.ticker import MaxNLocator
 
 from grlora.cli import run_analysis
+from grlora_analysis.data import Study, column, finished
+from grlora_analysis.output import Chart, Section, chart, panels, writer
+from grlora_analysis.results import best_by_validation
 
 MOST_LINES = 8
 

@@ -1,11 +1,11 @@
 """What each setting costs: MACs, parameters, storage, time and memory, and the accuracy-cost Pareto front."""
 
 import pandas as pd
+
+from grlora.cli import run_analysis
 from grlora_analysis.data import Study, column, finished
 from grlora_analysis.output import Chart, Section, Table, chart, panels, writer
 from grlora_analysis.stats import pareto_front, spread
-
-from grlora.cli import run_analysis
 
 MOST_NAMED = 12
 COSTS = {

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import matplotlib
-from grlora_analysis.data import Study, load
-from grlora_analysis.stats import Difference, Spread
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from grlora.storage import Folder
 from grlora.study.files import StudyFiles
 from grlora.text import csv_text
+from grlora_analysis.data import Study, load
+from grlora_analysis.stats import Difference, Spread
 
 STYLE = {
     "font.size": 9,

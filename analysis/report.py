@@ -6,6 +6,10 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 import jinja2
+
+from grlora.cli import run_analysis
+from grlora.storage import Folder
+from grlora.study.files import StudyFiles
 from grlora_analysis.curves import curves
 from grlora_analysis.data import Study, column, finished, load
 from grlora_analysis.efficiency import efficiency
@@ -14,10 +18,6 @@ from grlora_analysis.results import ACCURACIES, progress_note, results
 from grlora_analysis.scaling import scaling
 from grlora_analysis.sensitivity import sensitivity
 from grlora_analysis.stats import spread
-
-from grlora.cli import run_analysis
-from grlora.storage import Folder
-from grlora.study.files import StudyFiles
 
 ANALYSES = (results, sensitivity, scaling, curves, efficiency)
 MOST_PRINTED = 24

@@ -5,11 +5,11 @@ from functools import cache
 from importlib.resources import files
 
 import pandas as pd
+
+from grlora.cli import run_analysis
 from grlora_analysis.data import Study, column, describe, finished, unfinished_note
 from grlora_analysis.output import Section, Table, writer
 from grlora_analysis.stats import paired, spread
-
-from grlora.cli import run_analysis
 
 MOST_TRIALS = 15
 ACCURACIES = {
@@ -44,13 +44,13 @@ def published(study: Study, runs: pd.DataFrame) -> str:
     )
 
 
-def by_seed(runs: pd.DataFrame, metric: str = "test_last") -> pd.Series:
-    return finished(runs).set_index("seed")[metric]
+def by_seed(runs: pd.DataFrame) -> pd.Series:
+    return finished(runs).set_index("seed")["test_last"]
 
 
 def best_by_validation(settings: list[pd.DataFrame]) -> pd.DataFrame | None:
     done = [runs for runs in settings if len(column(runs, "val_last"))]
-    return max(done, key=lambda runs: (len(finished(runs)), column(runs, "val_last").mean()), default=None)
+    return max(done, key=lambda runs: (len(finished(runs)), round(column(runs, "val_last").mean(), 9)), default=None)
 
 
 def _reference(study: Study, settings: list[pd.DataFrame], runs: pd.DataFrame) -> pd.DataFrame | None:
@@ -93,16 +93,10 @@ def trials_table(study: Study) -> Table:
     """A search's best trials. Test figures are left out, because nothing may be chosen by them."""
     searched = finished(study.runs[study.runs["stage"] == "search"])
     settings = [runs for _, runs in searched.groupby(["variant", "setting"], sort=False)] if len(searched) else []
-    settings.sort(key=lambda runs: (-len(runs), -runs["val_last"].mean()))
+    settings.sort(key=lambda runs: (-len(runs), -round(runs["val_last"].mean(), 9)))
     best_heads = {runs["label"].iloc[0]: runs for runs in reversed(settings)}
-    keys, lines = (
-        [
-            key
-            for key in study.description["keys"]
-            if any(key in study.varied(v) for v in study.description["variants"])
-        ],
-        [],
-    )
+    keys = list(dict.fromkeys(key for variant in study.description["variants"] for key in study.varied(variant)))
+    lines = []
     for runs in [runs for runs in settings if best_heads[runs["label"].iloc[0]] is runs][:MOST_TRIALS]:
         row = runs.iloc[0]
         values = ["" if key in row["unread"].split(",") else describe(row[key]) for key in keys]
@@ -116,24 +110,11 @@ def trials_table(study: Study) -> Table:
 
 def unfinished_table(study: Study) -> Table:
     rows = study.runs[study.runs["status"].isin(["pruned", "failed"])]
-    lines = (
-        [
-            [
-                row["label"],
-                row["status"],
-                row["error"],
-                row["seed"],
-                row.get("tasks_done") and describe(row["tasks_done"]),
-                row.get("val_reached"),
-            ]
-            for row in (rows.sort_values("val_reached", ascending=False) if "val_reached" in rows else rows)
-            .drop_duplicates(["label", "seed", "status"])
-            .sort_index()
-            .to_dict("records")
-        ]
-        if len(rows)
-        else []
-    )
+    rows = rows.reindex(columns=["label", "status", "error", "seed", "tasks_done", "val_reached"])
+    best_heads = rows.sort_values("val_reached", ascending=False).drop_duplicates(["label", "seed", "status"])
+    lines = [
+        list(line) for line in best_heads.sort_index().fillna({"tasks_done": 0}).astype({"tasks_done": int}).values
+    ]
     header = ["Setting", "Status", "Cause", "Seed", "Tasks done", "Val then"]
     return Table("unfinished", "Pruned and failed runs", header, lines, 3, "No mean takes these in.")
 

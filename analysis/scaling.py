@@ -1,12 +1,11 @@
 """Accuracy, time and memory against tasks, backbone, images and workers."""
 
+from grlora.cli import run_analysis
 from grlora_analysis.data import Axis, Study, column, finished
 from grlora_analysis.efficiency import mean_cost
 from grlora_analysis.output import Section, Table, chart, panels, writer
 from grlora_analysis.sensitivity import label_ticks
 from grlora_analysis.stats import spread
-
-from grlora.cli import run_analysis
 
 SIZES = ("data.tasks", "data.classes", "data.train_per_class", "model.name", "model.image_size", "workers")
 HEADER = ["Test last", "Training (s)", "Evaluation (s)", "Peak memory (MB)"]

@@ -5,14 +5,14 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from grlora_analysis.data import Axis, Study, describe, finished, reading, unfinished_note
-from grlora_analysis.output import Chart, Section, Table, chart, panels, writer
-from grlora_analysis.results import PAIRED_NOTE
-from grlora_analysis.stats import paired, spread
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator
 
 from grlora.cli import run_analysis
+from grlora_analysis.data import Axis, Study, describe, finished, reading, unfinished_note
+from grlora_analysis.output import Chart, Section, Table, chart, panels, writer
+from grlora_analysis.results import PAIRED_NOTE
+from grlora_analysis.stats import paired, spread
 
 FEWEST_TRIALS = 6
 HEAT_MAPS = [("projector.zeta", "projector.beta"), ("gms.weight", "gms.tau"), ("lms.weight", "gms.weight")]

@@ -8,6 +8,12 @@ import subprocess
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from grlora.storage import Folder
+from grlora.study.files import StudyFiles
 from grlora_analysis.data import Study
 from grlora_analysis.efficiency import COSTS
 from grlora_analysis.output import Table
@@ -16,12 +22,6 @@ from grlora_analysis.results import published, results
 from grlora_analysis.scaling import scaling
 from grlora_analysis.sensitivity import axis_table, importances, searched_trials
 from grlora_analysis.stats import paired, pareto_front, spread
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy import stats
-
-from grlora.storage import Folder
-from grlora.study.files import StudyFiles
 
 NASTY = r"=1+1 <script>&_%$#{}~^\input{x} | [a](b) *ζ*"
 

@@ -77,7 +77,7 @@ class Plan:
         wanted = [row for search in self.searches for row in search.confirmations(self.rows)]
         for row in self.record.adopt(wanted, [row for row in self.rows if row.stage == "confirmation"]):
             row.role = "superseded"  # The search has since been extended, and found better.
-            row.status = "pending" if row.status == "running" else row.status
+            row.status = "finished" if row.status == "finished" else "pending"
         self.record.save(row for row in self.rows if row.stage == "confirmation")
         return True
 

@@ -15,7 +15,7 @@ from grlora.errors import InputError
 from grlora.loop.result import curve_points, flat_metrics
 from grlora.settings import effective, require_same, resolve
 from grlora.storage import Folder
-from grlora.study.definition import WORKERS, Definition
+from grlora.study.definition import WORKERS
 from grlora.study.files import CURVES, FORMAT, RESULTS, STUDY
 from grlora.study.rows import Row, RowMaker, grouped
 
@@ -39,8 +39,8 @@ class Record:
             stored = folder.read_versioned(STUDY, FORMAT)
             self.owner, self.seconds = stored["id"], stored["seconds"]
             require_same(self._procedure(stored["definition"]), self._procedure(self.definition.model_dump()), folder)
-            rows = folder / "rows"
-            self.rows = sorted((Row(**rows.read_json(name)) for name in rows.names()), key=lambda row: row.number)
+            names = (name for name in (folder / "rows").names() if name.removesuffix(".json").isdigit())
+            self.rows = [Row(**(folder / "rows").read_json(name)) for name in names]
         else:
             folder.require_empty()
 
@@ -152,7 +152,7 @@ class Record:
         self.write_description()
 
     def write_best(self, best: list[Row], score: float) -> None:
-        definition: Definition = self.definition
+        definition = self.definition
         chosen = definition.set | best[0].values
         content = {
             "preset": definition.preset,

@@ -10,8 +10,8 @@ FEWEST_PEERS = 2
 
 
 def score(seeds: Sequence[Row]) -> float:
-    """A setting's mean last validation accuracy."""
-    return statistics.fmean(row.val_last or 0.0 for row in seeds)
+    """A setting's mean last validation accuracy, rounded so that a tie is a tie."""
+    return round(statistics.fmean(row.val_last or 0.0 for row in seeds), 9)
 
 
 def ranked_settings(rows: Iterable[Row]) -> list[list[Row]]:
