@@ -112,9 +112,7 @@ def unfinished_table(study: Study) -> Table:
     rows = study.runs[study.runs["status"].isin(["pruned", "failed"])]
     rows = rows.reindex(columns=["label", "status", "error", "seed", "tasks_done", "val_reached"])
     best_heads = rows.sort_values("val_reached", ascending=False).drop_duplicates(["label", "seed", "status"])
-    lines = [
-        list(line) for line in best_heads.sort_index().fillna({"tasks_done": 0}).astype({"tasks_done": int}).values
-    ]
+    lines = best_heads.sort_index().fillna({"tasks_done": 0}).astype({"tasks_done": int}).to_numpy().tolist()
     header = ["Setting", "Status", "Cause", "Seed", "Tasks done", "Val then"]
     return Table("unfinished", "Pruned and failed runs", header, lines, 3, "No mean takes these in.")
 

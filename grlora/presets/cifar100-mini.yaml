@@ -5,7 +5,7 @@ methods:
   vit:
     model.image_size: 96
     augment: {crop_scale: 0.6, flip: true}
-    lms.trains: head # As accurate at ten tasks, and cheaper.
+    lms.trains: head # As accurate here, and cheaper.
   small-net:
     model: {name: lenet, image_size: 32}
     train: {epochs: 20, lr: 0.01}
