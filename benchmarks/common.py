@@ -60,7 +60,7 @@ def learn(method: Method, task: Task, stream: Sequence[Task]) -> None:
 
 def at_second_task(config: Config, device: torch.device) -> tuple[Method, Task]:
     """A method that has learnt one task and begun the next, which has its projector and an old module."""
-    method, stream = method_class(config.method)(config, device), build_stream(config, device)
+    method, stream = method_class(config)(config, device), build_stream(config, device)
     learn(method, stream[0], stream)
     method.begin_task(stream[1])
     return method, stream[1]
@@ -72,6 +72,7 @@ def our_epoch(method: Method, task: Task) -> Callable[[], None]:
     def epoch() -> None:
         for inputs, labels, _ in epoch_batches(method, task, 0):
             method.loss(inputs, labels).backward()
+            method.adjust_gradients()
             optimizer.step(1.0)
 
     return epoch

@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 
 def at_last_task(settings: dict) -> tuple[Method, Task]:
     config = resolve("pmnist", settings)
-    method, stream = method_class(config.method)(config, CPU), build_stream(config, CPU)
+    method, stream = method_class(config)(config, CPU), build_stream(config, CPU)
     for task in stream[:-1]:
         learn(method, task, stream)
     method.begin_task(stream[-1])

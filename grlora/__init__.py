@@ -1,7 +1,6 @@
 """Hyperparameter and scaling studies in continual learning."""
 
 from importlib import import_module
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -9,7 +8,7 @@ if TYPE_CHECKING:
     from grlora.trainer import train_func
 
 __all__ = ["load", "train_func"]
-__version__ = version("grlora")
+__version__ = "0.2.0"  # Here, because cluster nodes and MLflow models run a copy that is not installed.
 
 # Imported on first use, so that `grlora --help` needs no torch and `load` needs no Ray.
 _HOMES = {"load": "grlora.model", "train_func": "grlora.trainer"}

@@ -47,7 +47,7 @@ class Model:
     def __init__(self, folder: Folder, device: torch.device, weights: str | None = None) -> None:
         description = folder.read_versioned("model.json", FORMAT)
         self.config = Config.from_flat(description["config"] | ({"model.weights": weights} if weights else {}))
-        self.method = method_class(self.config.method)(self.config, device)
+        self.method = method_class(self.config)(self.config, device)
         if self.method.check(self.config) != description["weights"]:
             raise InputError(
                 f"{folder} was trained on other weights of {self.config.model.name} than model.weights="

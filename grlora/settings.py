@@ -57,16 +57,16 @@ def with_absolute_paths(config: Config) -> Config:
 def resolve(preset: str, values: Mapping[str, Any]) -> Config:
     """Later sources win: the method's defaults, the preset, `values`. A value that is not read is dropped."""
     chosen, values = load_preset(preset), flatten(values)
-    name = Config.from_flat(chosen.settings | values).method
-    method = method_class(name)
-    given = chosen.values(method.family, name) | values
+    named = Config.from_flat(chosen.settings | values)
+    method = method_class(named)
+    given = chosen.values(method.family, named.method) | values
     kind = with_absolute_paths(Config.from_flat(given)).projector.kind
     config = with_absolute_paths(Config.from_flat(method.defaults | projector_class(kind).defaults | given))
     return Config.from_flat(effective(config))
 
 
 def reads(config: Config) -> set[str]:
-    return method_class(config.method).reads(config)
+    return method_class(config).reads(config)
 
 
 def effective(config: Config) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def check(config: Config) -> dict[str, str]:
     tasks = build_stream(config, torch.device("cpu"))
     if config.train.schedule == "plateau" and tasks[0].val is None:
         raise InputError("train.schedule=plateau follows the validation loss. Set data.validation, such as 0.1.")
-    inputs = {"data": data_fingerprint(config.data), "weights": method_class(config.method).check(config)}
+    inputs = {"data": data_fingerprint(config.data), "weights": method_class(config).check(config)}
     origin = config.projector.kind.rpartition(":")[0]
     return inputs | ({"projector": short_hash(Path(origin).read_bytes().hex())} if origin.endswith(".py") else {})
 

@@ -1,5 +1,7 @@
 """Subspace maths for every projector. Bases hold orthonormal columns; the work is done in float64."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -74,6 +76,20 @@ def new_directions(basis: Tensor, rows: Tensor, share: float) -> Tensor:
 def outside(basis: Tensor, rows: Tensor) -> Tensor:
     """`rows` less their part in the span of `basis`."""
     return torch.addmm(rows, rows @ basis, basis.T, alpha=-1)
+
+
+def remover(basis: Tensor) -> Callable[[Tensor], Tensor]:
+    """`outside(basis, ·)` for many calls on a few rows, in whichever form is quickest."""
+    width, count = basis.shape
+    if width <= 128:  # Here a call costs more than its arithmetic.
+        dense = outside(basis, torch.eye(width, device=basis.device))
+        return lambda rows: rows.mm(dense)
+    if 2 * count <= width:
+        across = basis.T.contiguous()
+        return lambda rows: rows.addmm(rows.mm(basis), across, alpha=-1)
+    free = torch.linalg.qr(basis.double(), mode="complete").Q[:, count:].float().contiguous()
+    across = free.T.contiguous()
+    return lambda rows: rows.mm(free).mm(across)
 
 
 def split_by_angle(frozen: Tensor, wanted: Tensor, zeta: float) -> tuple[Tensor, Tensor]:

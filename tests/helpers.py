@@ -12,7 +12,8 @@ from grlora.checkpoints import unpack
 from grlora.data.stream import build_stream
 from grlora.loop import Report, run_single
 from grlora.loop.run import learn_task
-from grlora.methods import method_class
+from grlora.methods import VIT_METHODS, method_class
+from grlora.models.small_nets import SMALL_NETS
 from grlora.settings import resolve
 from grlora.storage import Folder
 
@@ -32,7 +33,7 @@ VIT = DIGITS | {
 
 def tiny(method="gr-lora", **changes):
     """Keyword arguments name settings with `__` for the dot."""
-    base = VIT if method_class(method).family == "vit" else DIGITS
+    base = VIT if method in VIT_METHODS and changes.get("model__name") not in SMALL_NETS else DIGITS
     return resolve("quick", base | {"method": method} | {k.replace("__", "."): v for k, v in changes.items()})
 
 
@@ -49,7 +50,7 @@ def train(config, folder, device=CPU, tasks=None):
 
 
 def start(config, device=CPU):
-    return method_class(config.method)(config, device), build_stream(config, device)
+    return method_class(config)(config, device), build_stream(config, device)
 
 
 def learn(method, task, stream):

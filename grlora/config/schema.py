@@ -132,12 +132,25 @@ class Routing(Section):
     margin: Weight = setting(6.0, "It tries those whose log-likelihood is this close to the best one's.")
 
 
+class Replay(Section):
+    images: Count = setting(1000, "The old images that `er` and `a-gem` keep.")
+    batch_size: Count = setting(10, "How many of them each step draws.")
+
+
+class Ewc(Section):
+    weight: Weight = setting(10.0, "λ, the weight of EWC's penalty.")
+    images: Count = setting(1000, "Images behind each task's Fisher information.")
+
+
+class Owm(Section):
+    alpha: Positive | list[Positive] = setting(
+        0.1, "α: OWM protects input directions with much more energy than this; or one a layer."
+    )
+
+
 class Eval(Section):
     every: int = setting(1, "Evaluate after every n-th task and the last; 0 is the last only.", ge=0)
     batch_size: Count = setting(256, "Images in a batch without gradients.")
-
-    def is_due(self, done: int, tasks: int) -> bool:
-        return done == tasks or (self.every > 0 and done % self.every == 0)
 
 
 class Train(Section):
@@ -169,6 +182,9 @@ class Config(Section):
     gms: Gms = Gms()
     align: Align = Align()
     routing: Routing = Routing()
+    replay: Replay = Replay()
+    ewc: Ewc = Ewc()
+    owm: Owm = Owm()
     eval: Eval = Eval()
     train: Train = Train()
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from grlora import distributed
-from grlora.data.catalog import Encoded
+from grlora.data.catalog import Encoded, Samples
 from grlora.data.decode import Decoded, collate, decode
 from grlora.data.views import Pixels, Views
 
@@ -38,8 +38,9 @@ def prefetched(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
             yield ahead.popleft().result()
 
 
-def permute(inputs: Tensor, permutation: Tensor) -> Tensor:
-    return inputs.flatten(2).gather(2, permutation.expand(*inputs.shape[:2], -1)).view(inputs.shape)
+def permute(inputs: Tensor, permutations: Tensor) -> Tensor:
+    """`permutations` has one row for all the images, or one for each."""
+    return inputs.flatten(2).gather(2, permutations[:, None].expand(*inputs.shape[:2], -1)).view(inputs.shape)
 
 
 class _Files(Dataset[Pixels]):
@@ -53,11 +54,14 @@ class _Files(Dataset[Pixels]):
 class PixelStore:
     """Decoded images on the device, if they take at most `budget` bytes; otherwise decoded on demand."""
 
-    def __init__(self, fetch: Callable[[], Sequence[Encoded]], views: Views, budget: int, is_reread: bool) -> None:
-        self.fetch, self.views, self.budget = fetch, views, budget
+    def __init__(self, parts: Sequence[Samples], views: Views, budget: int, is_reread: bool) -> None:
+        self.parts, self.views, self.budget = parts, views, budget
         self._is_reread = is_reread
         self._loader: DataLoader[Pixels] | None = None
         self._wanted: list[np.ndarray] = []
+
+    def fetch(self) -> list[Encoded]:
+        return [image for samples in self.parts for image in samples.fetch()]
 
     @cached_property
     def _content(self) -> Pixels | Sequence[Encoded]:
@@ -76,15 +80,12 @@ class PixelStore:
         self.__dict__.pop("_content", None)
         self._loader = None
 
-    def read(self, chunks: Sequence[np.ndarray]) -> Iterator[tuple[Pixels, Tensor]]:
-        """Each chunk's pixels and its indices, on the device."""
-        content, views = self._content, self.views
-        indices = torch.from_numpy(np.concatenate(chunks)).to(views.device, non_blocking=True)
-        on_device = indices.split([len(chunk) for chunk in chunks])
+    def read(self, chunks: Sequence[np.ndarray]) -> Iterator[Pixels]:
+        """Each chunk's pixels, on the device."""
+        content, device = self._content, self.views.device
         if isinstance(content, Pixels):
-            return ((content.take(chunk), chunk) for chunk in on_device)
-
-        return zip((pixels.to(views.device) for pixels in self._stream(chunks)), on_device, strict=True)
+            return (content.take(torch.from_numpy(chunk).to(device, non_blocking=True)) for chunk in chunks)
+        return (pixels.to(device) for pixels in self._stream(chunks))
 
     def _stream(self, chunks: Sequence[np.ndarray]) -> Iterable[Pixels]:
         files = _Files(self._content, self.views)
@@ -110,7 +111,16 @@ class PixelStore:
 class Images:
     store: PixelStore
     labels: Tensor  # On the device: each image's class, as its place in the stream.
-    permutation: Tensor | None = None  # Of the pixels, in a permuted stream.
+    permutations: Tensor | None = None  # In a permuted stream, the store's images appear once under each row.
+
+    @classmethod
+    def joined(cls, parts: Sequence["Images"]) -> "Images":
+        store, labels = parts[0].store, torch.cat([part.labels for part in parts])
+        if permutations := [part.permutations for part in parts if part.permutations is not None]:
+            return cls(store, labels, torch.cat(permutations))
+        return cls(
+            PixelStore([each for part in parts for each in part.store.parts], store.views, store.budget, True), labels
+        )
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -122,18 +132,25 @@ class Images:
         views = self.store.views
         together = max(1, CHUNK_VALUES // (len(batches[0]) * views.channels * views.size**2))
         groups = [batches[start : start + together] for start in range(0, len(batches), together)]
-        chunks = self.store.read([np.concatenate(group) for group in groups])
-        for group, (pixels, indices) in zip(groups, chunks, strict=True):
+        copies = 1 if self.permutations is None else len(self.permutations)
+        chunks, stored = [np.concatenate(group) for group in groups], len(self) // copies
+        on_device = torch.from_numpy(np.concatenate(chunks)).to(views.device, non_blocking=True)
+        places = on_device.split([len(chunk) for chunk in chunks])
+        read = self.store.read([chunk % stored for chunk in chunks])
+        for group, indices, pixels in zip(groups, places, read, strict=True):
             inputs = views(pixels, None if noise is None else noise[indices])
-            if self.permutation is not None:
-                inputs = permute(inputs, self.permutation)
+            if self.permutations is not None:
+                inputs = permute(inputs, self.permutations[indices // stored] if copies > 1 else self.permutations)
             sizes = [len(batch) for batch in group]
             yield from zip(inputs.split(sizes), self.labels[indices].split(sizes), strict=True)
 
+    def split(self, batch_size: int) -> list[np.ndarray]:
+        """One pass, in batches of nearly equal size."""
+        return np.array_split(np.arange(len(self)), -(-len(self) // batch_size))
+
     def shard(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
         """This worker's part of one pass. The batches themselves do not depend on the number of workers."""
-        batches = np.array_split(np.arange(len(self)), -(-len(self) // batch_size))
-        return self.batches(batches[distributed.rank() :: distributed.workers()])
+        return self.batches(self.split(batch_size)[distributed.rank() :: distributed.workers()])
 
     def sample(self, count: int, random: np.random.Generator) -> tuple[Tensor, Tensor]:
         """One batch of up to `count` images, without augmentation."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,8 +43,8 @@ class TaskInfo:
         return int(self.random(seed, purpose, *more).integers(2**63))
 
     def permutation(self, config: Config) -> torch.Tensor:
-        """Of the pixels, when the stream is permuted."""
-        return torch.from_numpy(self.random(config.seed, "pixels").permutation(config.model.image_size**2))
+        """(1, pixels): their order, when the stream is permuted."""
+        return torch.from_numpy(self.random(config.seed, "pixels").permutation(config.model.image_size**2))[None]
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,20 @@ class Task(TaskInfo):
     train: Images
     test: Images
     val: Images | None
+
+    @classmethod
+    def joined(cls, tasks: Sequence["Task"]) -> "Task":
+        """All the tasks as one, in the place of the last."""
+        stop, vals = tasks[-1].stop, [task.val for task in tasks if task.val]
+        return cls(
+            tasks[-1].index,
+            0,
+            [name for task in tasks for name in task.class_names][:stop],
+            [label for task in tasks for label in task.classes][:stop],
+            Images.joined([task.train for task in tasks]),
+            Images.joined([task.test for task in tasks]),
+            Images.joined(vals) if vals else None,
+        )
 
 
 def data_keys(data: Data) -> set[str]:
@@ -145,7 +160,7 @@ def _images(samples: Samples, classes: list[int], first: int, views: Views, budg
     place = np.zeros(max(classes) + 1, np.int64)
     place[classes] = first + np.arange(len(classes))
     return Images(
-        PixelStore(samples.fetch, views, budget, is_train), torch.from_numpy(place[samples.labels]).to(views.device)
+        PixelStore([samples], views, budget, is_train), torch.from_numpy(place[samples.labels]).to(views.device)
     )
 
 

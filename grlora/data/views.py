@@ -87,6 +87,12 @@ class Views:
             images = torch.where(noise[:, 0, None, None, None] < 0.5, images.flip(3), images)
         return images.sub_(self.mean).div_(self.std)
 
+    def to_bytes(self, inputs: Tensor) -> Tensor:
+        return ((inputs * self.std + self.mean) * 255).round().to(torch.uint8)
+
+    def from_bytes(self, pixels: Tensor) -> Tensor:
+        return (pixels / 255 - self.mean) / self.std
+
     def _resize(self, images: Tensor, sizes: Tensor, starts: Tensor, extents: Tensor, interpolation: str) -> Tensor:
         rows, columns = (
             _resampler(starts[:, axis], extents[:, axis], sizes[:, axis], canvas, self.size, interpolation)

@@ -31,6 +31,9 @@ class Fitted(NamedTuple):
     trainable_parameters: int
 
 
+UNTRAINED = Fitted(None, 0, 0)
+
+
 class _Objective(nn.Module):
     """The method's loss as a module that holds only what is trained, for DDP to average its gradients."""
 
@@ -68,7 +71,7 @@ def epoch_batches(method: Method, task: Task, epoch: int) -> Iterator[tuple[Tens
 def fit(method: Method, task: Task, tasks: int) -> Generator[Progress, None, Fitted]:
     settings = method.config.train
     if not method.learned():
-        return Fitted(None, 0, 0)
+        return UNTRAINED
     optimizer, loss_of = ProjectedOptimizer(method.learned(), settings), objective(method)
     plateau = Plateau(method, task.val) if settings.schedule == "plateau" and task.val else None
     per_epoch = math.ceil(len(task.train) / settings.batch_size)
@@ -83,6 +86,7 @@ def fit(method: Method, task: Task, tasks: int) -> Generator[Progress, None, Fit
             loss = loss_of(inputs, labels)
             loss = loss if weight == 1 else loss * weight
             loss.backward()
+            method.adjust_gradients()
             cosine = (1 + math.cos(math.pi * step / steps)) / 2 if settings.schedule == "cosine" else 1.0
             optimizer.step(plateau.lr_factor if plateau else cosine)
             total += loss.detach()

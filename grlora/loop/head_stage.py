@@ -48,7 +48,7 @@ class HeadStage:
             if len(history) < done or history[done - 1]["checkpoint"] != checkpoint:
                 history[done - 1 :] = [{"checkpoint": checkpoint, "seconds": {}}]
                 behind.append(index)
-                if config.eval.is_due(done, len(self.stream)):
+                if self.method.is_evaluated(config, done, len(self.stream)):
                     by_routing.setdefault(config.routing, []).append(index)
         for group in by_routing.values():
             self._evaluate(group, trained)
@@ -93,7 +93,7 @@ class HeadStage:
         )
         for index, head in zip(group, heads, strict=True):
             content = pack(head.tensors)
-            stored = len(content) + sum(facts["bytes"] for facts in trained)
+            stored = len(content) + sum(facts["lasting_bytes"] for facts in trained[:-1]) + trained[-1]["bytes"]
             self.histories[index][-1] |= {"macs": macs, "stored_bytes": stored}
             if distributed.rank() == 0:
                 self.folder.write(f"{self.keys[index]}.safetensors", content)

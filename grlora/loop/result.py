@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from grlora import distributed, metrics
+from grlora import __version__, distributed, metrics
 from grlora.config import Config
 from grlora.data.stream import Task
 from grlora.settings import effective
@@ -34,7 +34,8 @@ def _git_commit() -> str | None:
 
 @cache
 def _versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: version(name) for name in ("grlora", "torch", "timm")}
+    own = {"python": platform.python_version(), "grlora": __version__}
+    return own | {name: version(name) for name in ("torch", "timm")}
 
 
 def environment(device: torch.device) -> dict[str, Any]:

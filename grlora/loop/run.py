@@ -12,11 +12,12 @@ from grlora.config import Config
 from grlora.data.stream import Task, build_stream
 from grlora.errors import DivergedError
 from grlora.loop.evaluate import accuracies_unaligned
-from grlora.loop.fit import Progress, fit
+from grlora.loop.fit import UNTRAINED, Progress, fit
 from grlora.loop.head_stage import HeadStage
 from grlora.loop.meter import Meter
 from grlora.loop.result import environment
 from grlora.methods import Method, method_class
+from grlora.methods.base import Outcome
 from grlora.storage import Folder
 
 
@@ -32,21 +33,42 @@ class Report(NamedTuple):
 def learn_task(method: Method, task: Task, stream: Sequence[Task]) -> Generator[Progress, None, Saved]:
     """Returns the checkpoint's content, and facts about the training."""
     facts: dict[str, Any] = {"before": None, "untrained": [None] * len(stream)}
+    fitted, (record, layers) = UNTRAINED, Outcome({}, {})
     with Meter(method.device) as meter:
         if method.needs_task:
             with meter.phase("evaluate"):
                 facts["untrained"] = accuracies_unaligned(method, [task] if task.index else stream)
                 facts["before"] = facts["untrained"][0]
-        torch.manual_seed(task.torch_seed(method.config.seed, "dropout", distributed.rank()))
-        with meter.phase("subspace"):
-            method.begin_task(task)
-        fitted = yield from meter.through("train", fit(method, task, len(stream)))
-        with meter.phase("statistics"):
-            record, layers = method.end_task(task)
+        if lesson := method.lesson(task, stream):
+            torch.manual_seed(task.torch_seed(method.config.seed, "dropout", distributed.rank()))
+            with meter.phase("subspace"):
+                method.begin_task(lesson)
+            fitted = yield from meter.through("train", fit(method, lesson, stream[-1].index + 1))
+            with meter.phase("statistics"):
+                record, layers = method.end_task(lesson)
     if not all(tensor.isfinite().all() for tensor in record.values()):
         raise DivergedError(f"Training diverged in task {task.index + 1}. Lower train.lr.")
     facts |= fitted._asdict() | {"layers": layers, "seconds": meter.seconds, "peak_memory_bytes": meter.peak_bytes}
     return pack(record), facts | {"environment": environment(method.device)}
+
+
+def advance(
+    method: Method, task: Task, stream: Sequence[Task], checkpoints: Checkpoints, trained: list[dict[str, Any]]
+) -> Generator[Progress, None, bool]:
+    """Take the method past `task`, and add its facts to `trained`. Returns False if a checkpoint sufficed."""
+    parent = trained[-1]["sha256"] if trained else None
+    saved = distributed.from_first(partial(checkpoints.load, task.index, parent))
+    is_new = saved is None
+    if saved is None:
+        content, facts = yield from learn_task(method, task, stream)
+        saved = distributed.from_first(partial(checkpoints.save, task.index, content, facts, parent))
+    if task.train.store is not stream[-1].train.store:
+        task.train.store.release()
+    record = unpack(saved[0])
+    method.absorb(task, {name: tensor.to(method.device) for name, tensor in record.items()})
+    replaced = sum(tensor.nbytes for name, tensor in record.items() if name.startswith(method.replaced))
+    trained.append(saved[1] | {"bytes": len(saved[0]), "lasting_bytes": len(saved[0]) - replaced})
+    return is_new
 
 
 def run(configs: Sequence[Config], folder: Folder, device: torch.device) -> Generator[Progress | Report, None, None]:
@@ -55,19 +77,10 @@ def run(configs: Sequence[Config], folder: Folder, device: torch.device) -> Gene
     Whatever the folder already holds is reused. Stop iterating to stop the run.
     """
     stream = build_stream(configs[0], device)
-    method = method_class(configs[0].method)(configs[0], device)
+    method = method_class(configs[0])(configs[0], device)
     checkpoints, heads = Checkpoints(folder), HeadStage(method, configs, stream, folder)
     trained: list[dict[str, Any]] = []
     for task in stream:
-        parent = trained[-1]["sha256"] if trained else None
-        saved = distributed.from_first(partial(checkpoints.load, task.index, parent))
-        is_new = saved is None
-        if saved is None:
-            content, facts = yield from learn_task(method, task, stream)
-            saved = distributed.from_first(partial(checkpoints.save, task.index, content, facts, parent))
-        if task.train.store is not stream[-1].train.store:
-            task.train.store.release()
-        method.absorb(task, {name: tensor.to(device) for name, tensor in unpack(saved[0]).items()})
-        trained.append(saved[1] | {"bytes": len(saved[0])})
+        is_new = yield from advance(method, task, stream, checkpoints, trained)
         is_new |= heads.update(trained)
         yield Report(len(trained), len(stream), heads.results, is_new)

@@ -11,6 +11,8 @@ from grlora.config import Config, keys_of
 from grlora.data.stream import Task, TaskInfo, data_keys
 from grlora.models import Tensors
 
+BUFFER = "buffer."  # A record's tensors under this name hold training images.
+
 
 class Learned(NamedTuple):
     """A tensor for the optimiser."""
@@ -50,6 +52,9 @@ class Method(ABC):
     family: ClassVar[str]  # Presets can hold values for a whole family.
     defaults: ClassVar[dict[str, Any]] = {}
     needs_task: ClassVar[bool] = False  # Whether it is evaluated task by task, with the task given.
+    keeps_images: ClassVar[bool] = False  # Whether it trains on earlier tasks' images.
+    # The names, by their start, that each record replaces. A saved model keeps only the last task's.
+    replaced: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device = config, device
@@ -71,6 +76,14 @@ class Method(ABC):
     def check(cls, config: Config) -> str:
         """Refuse what cannot run, without building the model. Returns a digest of the starting weights."""
 
+    @classmethod
+    def is_evaluated(cls, config: Config, done: int, tasks: int) -> bool:
+        return done == tasks or (config.eval.every > 0 and done % config.eval.every == 0)
+
+    def lesson(self, task: Task, stream: Sequence[Task]) -> Task | None:
+        """What is learnt at this point of the stream. With None, the task's record is empty."""
+        return task
+
     @abstractmethod
     def begin_task(self, task: Task) -> None: ...
 
@@ -81,6 +94,9 @@ class Method(ABC):
     @abstractmethod
     def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """The mean over a batch."""
+
+    def adjust_gradients(self) -> None:  # noqa: B027
+        """Called before each update, when the gradients are those of the whole batch."""
 
     def validation_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         return self.loss(inputs, labels)

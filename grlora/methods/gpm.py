@@ -14,7 +14,7 @@ from grlora.data.stream import Task, TaskInfo
 from grlora.methods.base import Learned, Outcome
 from grlora.methods.small_net import SmallNetMethod
 from grlora.models import Tensors
-from grlora.models.small_nets import BatchStatistics, Layer
+from grlora.models.small_nets import Layer
 from grlora.projectors.base import epsilons, per_layer
 from grlora.projectors.constraint import Constraint
 
@@ -31,7 +31,26 @@ def overridden(layers: Sequence[Layer], overrides: Sequence[Callable[[Tensor], T
             layer.override = override
 
 
-class Gpm(SmallNetMethod):
+class ProjectedMethod(SmallNetMethod):
+    """After the first task, each shared layer's gradient is projected."""
+
+    def constrain(self, task: Task, projections: Sequence[Callable[[Tensor], Tensor]]) -> None:
+        self.layers = self.shared_layers(task)
+        self.constraints = [Constraint(*each) for each in zip(self.layers, projections, strict=True)]
+        if task.index:
+            for constraint in self.constraints:
+                constraint.layer.override = constraint
+
+    def learned(self) -> dict[str, Learned]:
+        learned = super().learned()
+        if self.config.train.optimizer == "sgd":  # Its update, with momentum too, stays where the gradients are.
+            return learned
+        projections: dict[Tensor, Callable[[Tensor], Tensor]]
+        projections = {constraint.layer.weight: constraint.project for constraint in self.constraints}
+        return {name: each._replace(project=projections.get(each.tensor)) for name, each in learned.items()}
+
+
+class Gpm(ProjectedMethod):
     """No layer changes its response to U, the space of the inputs that earlier tasks gave it.
 
     Subclasses relax parts of U. They either fold the relaxation into the weight, or keep it for its task.
@@ -57,23 +76,13 @@ class Gpm(SmallNetMethod):
 
     def begin_task(self, task: Task) -> None:
         super().begin_task(task)
-        self.layers = self.shared_layers(task)
-        frozen = self.frozen or [layer.weight.new_zeros(layer.weight.shape[1], 0) for layer in self.layers]
-        self.constraints = [Constraint(layer, basis) for layer, basis in zip(self.layers, frozen, strict=True)]
-        self.weights_before = [layer.weight.detach().clone() for layer in self.layers]
-        if task.index:
-            for constraint in self.constraints:
-                constraint.layer.override = constraint
-            for module in self.net.modules():
-                if isinstance(module, BatchStatistics):
-                    module.requires_grad_(False)
+        layers = self.shared_layers(task)
+        self.frozen = self.frozen or [layer.weight.new_zeros(layer.weight.shape[1], 0) for layer in layers]
+        self.constrain(task, [subspace.remover(basis) for basis in self.frozen])
+        self.weights_before = [layer.weight.detach().clone() for layer in layers]
 
     def learned(self) -> dict[str, Learned]:
         learned, train = super().learned(), self.config.train
-        if train.optimizer != "sgd":  # SGD's update, with momentum too, stays where the gradients are.
-            projections: dict[Tensor, Callable[[Tensor], Tensor]]
-            projections = {constraint.layer.weight: constraint.project for constraint in self.constraints}
-            learned = {name: each._replace(project=projections.get(each.tensor)) for name, each in learned.items()}
         beta = 0.0 if self.keeps_relaxations else self.config.projector.beta
         for layer, constraint in enumerate(self.constraints):
             for index, relaxation in enumerate(constraint.relaxed):
@@ -89,18 +98,13 @@ class Gpm(SmallNetMethod):
 
     def layer_inputs(self, task: Task) -> list[Tensor]:
         counts = per_layer(self.config.projector.images, len(self.layers), "projector.images")
-        seen: dict[object, Tensor] = {}
-        hooks = [
-            layer.register_forward_pre_hook(lambda layer, args: seen.update({layer: args[0]})) for layer in self.layers
-        ]
-        self.validation_loss(*task.train.sample(max(counts), task.random(self.config.seed, "subspace")))
-        for hook in hooks:
-            hook.remove()
-        return [layer.rows(seen[layer][:count]) for layer, count in zip(self.layers, counts, strict=True)]
+        with self.watching(self.layers) as seen:
+            self.active(task.train.sample(max(counts), task.random(self.config.seed, "subspace"))[0])
+        return [layer.rows(seen[layer][0][:count]) for layer, count in zip(self.layers, counts, strict=True)]
 
     def freeze(self, layer: int, rows: Tensor, share: float) -> Tensors:
         """The record's entries for the directions that this task adds to a layer's frozen space."""
-        return {f"frozen.{layer}": subspace.new_directions(self.constraints[layer].frozen, rows, share)}
+        return {f"frozen.{layer}": subspace.new_directions(self.frozen[layer], rows, share)}
 
     @torch.no_grad()
     def end_task(self, task: Task) -> Outcome:
@@ -112,7 +116,7 @@ class Gpm(SmallNetMethod):
         for index, (constraint, before) in enumerate(zip(self.constraints, self.weights_before, strict=True)):
             layer = constraint.layer
             relaxed = constraint.with_relaxations(layer.weight)
-            figures["frozen"].append(constraint.frozen.shape[1])
+            figures["frozen"].append(self.frozen[index].shape[1])
             figures["relaxed"].append(sum(map(len, constraint.relaxed)))
             figures["recycled"].append(
                 float(((relaxed - layer.weight).norm() / (relaxed - before).norm()).square().nan_to_num())

@@ -9,7 +9,6 @@ from torch import Tensor
 from grlora import distributed
 from grlora.config import Config, keys_of
 from grlora.data.stream import Task, TaskInfo
-from grlora.errors import InputError
 from grlora.methods.base import Learned, Outcome
 from grlora.methods.lora_branches import Branches
 from grlora.methods.vit import VitMethod
@@ -45,10 +44,7 @@ class GrLora(VitMethod):
     @classmethod
     def check(cls, config: Config) -> str:
         digest = super().check(config)
-        model = outline(config.model.name, config.model.image_size)
-        if config.lora.rank > model.embed_dim:
-            raise InputError(f"lora.rank={config.lora.rank} is more than the backbone's width, {model.embed_dim}.")
-        epsilons(config.projector, len(model.blocks), 0)
+        epsilons(config.projector, len(outline(config.model.name, config.model.image_size).blocks), 0)
         return digest
 
     @cached_property

@@ -23,8 +23,8 @@ class Irgp(Gpm):
     def begin_task(self, task: Task) -> None:
         super().begin_task(task)
         self.is_searching = task.index > 0
-        for constraint in self.constraints:
-            constraint.relaxations = [Relaxation(constraint.layer.weight, constraint.frozen)]
+        for constraint, frozen in zip(self.constraints, self.frozen, strict=True):
+            constraint.relaxations = [Relaxation(constraint.layer.weight, frozen)]
 
     def search_gradients(self, task: Task, *draw: int) -> tuple[Tensor, ...]:
         random = task.random(self.config.seed, "search", *draw)
@@ -67,15 +67,13 @@ class IrgpExp(Irgp):
 
     def _busiest(self, task: Task) -> list[Tensor]:
         """For each layer, the given share of U with the most gradient energy, summed over batches."""
-        energies = [each.frozen.new_zeros(each.frozen.shape[1], each.frozen.shape[1]) for each in self.constraints]
+        energies = [frozen.new_zeros(frozen.shape[1], frozen.shape[1]) for frozen in self.frozen]
         for batch in range(SHARE_BATCHES):
-            for energy, each, gradient in zip(
-                energies, self.constraints, self.search_gradients(task, batch), strict=True
-            ):
-                inside = gradient @ each.frozen
+            for energy, frozen, gradient in zip(energies, self.frozen, self.search_gradients(task, batch), strict=True):
+                inside = gradient @ frozen
                 energy += inside.T @ inside
         share = self.config.projector.share
         return [
-            each.frozen @ subspace.eigen(energy)[1][:, : round(share * len(energy))].float()
-            for energy, each in zip(energies, self.constraints, strict=True)
+            frozen @ subspace.eigen(energy)[1][:, : round(share * len(energy))].float()
+            for energy, frozen in zip(energies, self.frozen, strict=True)
         ]

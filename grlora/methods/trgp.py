@@ -51,7 +51,7 @@ class Trgp(Gpm):
 
     def freeze(self, layer: int, rows: Tensor, share: float) -> Tensors:
         """A task's space takes the directions of most energy, whether they are frozen already or new."""
-        frozen = self.constraints[layer].frozen
+        frozen = self.frozen[layer]
         new_energies, directions = subspace.residual(frozen, rows)
         energies, order = torch.cat([(rows @ frozen).double().square().sum(dim=0), new_energies]).sort(
             descending=True, stable=True

@@ -31,10 +31,11 @@ class VitMethod(Method):
 
     family = "vit"
     has_modules: ClassVar[bool] = False
+    trains_backbone: ClassVar[bool] = False
 
     def __init__(self, config: Config, device: torch.device) -> None:
         super().__init__(config, device)
-        self.backbone = Backbone(config, device)
+        self.backbone = Backbone(config, device, self.trains_backbone)
         self.weights = self.backbone.pretrained
         self.maths_device = subspace.device_for(self.backbone.width, device)
         self.modules: list[LowRank | None] = []
@@ -60,7 +61,9 @@ class VitMethod(Method):
                 f"method={config.method} learns new classes on a ViT, so it cannot run with "
                 f"model.name={config.model.name} and data.stream={config.data.stream}. Choose another preset or method."
             )
-        outline(config.model.name, config.model.image_size)
+        width = outline(config.model.name, config.model.image_size).embed_dim
+        if config.lora.rank > width:
+            raise InputError(f"lora.rank={config.lora.rank} is more than the backbone's width, {width}.")
         return weights_digest(config.model)
 
     def begin_task(self, task: Task) -> None:
@@ -109,7 +112,8 @@ class VitMethod(Method):
             self.weights = self.backbone.merged(self.weights, shared)
         self.modules.append(LowRank.from_named(record, "module"))
         self.head = torch.cat([self.head, record["head"]])
-        self.statistics.add(record)
+        if "own_means" in record:
+            self.statistics.add(record)
         self.tasks.append(task)
         for stale in ("discriminant", "bank"):
             self.__dict__.pop(stale, None)
@@ -145,6 +149,7 @@ class VitMethod(Method):
         own = self.backbone.infer_each(tokens, self.weights, self.bank, images, chosen)
         return Candidates(torch.cat([shared, own]), rows, VOTE_WEIGHT * scores)
 
+    @torch.no_grad()
     def predict(self, inputs: Tensor, heads: Sequence[Head], task: TaskInfo | None) -> list[Prediction]:
         tokens, routing = self.backbone.embed(inputs), heads[0].config.routing
         is_shortlisted = self.has_modules and routing.kind == "shortlist" and len(self.modules) > 1

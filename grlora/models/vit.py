@@ -48,21 +48,21 @@ class Bank(NamedTuple):
 
 
 class Backbone:
-    """The frozen pre-trained network. `pretrained` is W0: every block's qkv weight, (layers, 3, width, width)."""
+    """The pre-trained network. `pretrained` is W0: every block's qkv weight, (layers, 3, width, width)."""
 
-    def __init__(self, config: Config, device: torch.device) -> None:
+    def __init__(self, config: Config, device: torch.device, is_trained: bool = False) -> None:
         precision = config.train.precision
         is_bf16 = precision == "bf16" or (
             precision == "auto" and device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         )
         self.device, self.dtype = device, torch.bfloat16 if is_bf16 else torch.float32
         self.model = load_vit(config.model)
-        if is_bf16 or device.type != "cpu":
+        if is_trained or is_bf16 or device.type != "cpu":
             self.model = copy.deepcopy(self.model).to(device)
         self.layers, self.width = len(self.model.blocks), self.model.embed_dim
         self.pretrained = torch.stack([block.attn.qkv.weight for block in self.model.blocks]).unflatten(1, (3, -1))
         for module in self.model.modules():
-            if isinstance(module, nn.Linear):  # Autocast would repeat these casts in every pass.
+            if isinstance(module, nn.Linear) and not is_trained:  # Autocast would repeat these casts in every pass.
                 module.to(self.dtype)
         self.targets = torch.tensor([QKV.index(name) for name in config.lora.targets], device=device)
         self._placement = F.one_hot(self.targets, 3).T.to(self.dtype)  # (3, targets)

@@ -1,11 +1,11 @@
 """Hold a small net's layer to the space outside its frozen inputs, at little cost for each step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from grlora import subspace
 from grlora.models.small_nets import Layer
 from grlora.projectors.relaxation import Relaxation
 
@@ -14,10 +14,10 @@ class _ProjectedLinear(torch.autograd.Function):
     """x(W + W·V(S − I)Vᵀ)ᵀ. Projecting the few rows of x costs less than projecting W's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, constraint: "Constraint", *offsets: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, project: Any, relaxed: list[Relaxation], *offsets: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.frozen, ctx.relaxed = constraint.frozen, [(part, x @ part.basis) for part in constraint.relaxed]
-        y = x @ weight.T
+        ctx.project, ctx.relaxed = project, [(part, x @ part.basis) for part in relaxed]
+        y = x.mm(weight.t())
         for part, coordinates in ctx.relaxed:
             y.addmm_(coordinates @ part.offset.T, part.image.T)
         return y
@@ -25,29 +25,26 @@ class _ProjectedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        dx = dy @ weight if ctx.needs_input_grad[0] else None
+        dx = dy.mm(weight) if ctx.needs_input_grad[0] else None
         doffsets = []
         for part, coordinates in ctx.relaxed:
             pulled = dy @ part.image
             doffsets.append(pulled.T @ coordinates)
             if dx is not None:
                 dx.addmm_(pulled @ part.offset, part.basis.T)
-        return dx, dy.T @ subspace.outside(ctx.frozen, x), None, *doffsets
+        return dx, dy.t().mm(ctx.project(x)), None, None, *doffsets
 
 
 class Constraint:
-    """A layer's `override` while it learns a task: its weight gets no gradient inside `frozen`."""
+    """A layer's `override` while it learns a task: `project` is applied to the rows of its weight's gradient."""
 
-    def __init__(self, layer: Layer, frozen: Tensor) -> None:
-        self.layer, self.frozen = layer, frozen
+    def __init__(self, layer: Layer, project: Callable[[Tensor], Tensor]) -> None:
+        self.layer, self.project = layer, project
         self.relaxations: list[Relaxation] = []
 
     @property
     def relaxed(self) -> list[Relaxation]:
         return [relaxation for relaxation in self.relaxations if len(relaxation)]
-
-    def project(self, update: Tensor) -> Tensor:
-        return subspace.outside(self.frozen, update)
 
     def with_relaxations(self, weight: Tensor) -> Tensor:
         for relaxation in self.relaxed:
@@ -56,7 +53,9 @@ class Constraint:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if not self.layer.kernel:
-            return _ProjectedLinear.apply(inputs, self.layer.weight, self, *(part.offset for part in self.relaxed))
+            relaxed = self.relaxed
+            offsets = [part.offset for part in relaxed]
+            return _ProjectedLinear.apply(inputs, self.layer.weight, self.project, relaxed, *offsets)
         # A convolution has more patches than filters, so here the gradient is the cheaper one to project.
         weight = self.layer.weight.view_as(self.layer.weight)
         if torch.is_grad_enabled():

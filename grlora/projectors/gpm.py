@@ -12,7 +12,7 @@ from grlora.projectors.base import Layers, Projector, Sharing, epsilons
 from grlora.projectors.relaxation import SEARCH_KEYS
 
 
-def _frozen_bases(memory: list[Tensors]) -> list[Tensor]:
+def frozen_bases(memory: list[Tensors]) -> list[Tensor]:
     return [torch.cat([task[str(layer)] for task in memory], dim=1) for layer in range(len(memory[0]))]
 
 
@@ -23,14 +23,14 @@ class Gpm(Projector):
     defaults: ClassVar = {"projector.epsilon": 0.95}
 
     def plan(self, layers: Layers, memory: list[Tensors]) -> Sharing:
-        bases = _frozen_bases(memory)
+        bases = frozen_bases(memory)
         identity = torch.eye(len(bases[0]), device=bases[0].device)
         free = torch.stack([subspace.outside(basis, identity) for basis in bases])
         return Sharing(free, splits_start=True, frozen_dimensions=[basis.shape[1] for basis in bases])
 
     def remember(self, layers: Layers, memory: list[Tensors]) -> Tensors:
         covariances = layers.covariances()
-        bases = _frozen_bases(memory) if memory else covariances[:, :, :0]
+        bases = frozen_bases(memory) if memory else covariances[:, :, :0]
         shares = epsilons(self.settings, len(covariances), layers.task)
         return {
             str(layer): subspace.new_directions(bases[layer], subspace.as_rows(covariance), shares[layer])
@@ -44,4 +44,4 @@ class Irgp(Gpm):
     reads: ClassVar = Gpm.reads | SEARCH_KEYS | {"projector.beta"}
 
     def plan(self, layers: Layers, memory: list[Tensors]) -> Sharing:
-        return replace(super().plan(layers, memory), relaxable=_frozen_bases(memory))
+        return replace(super().plan(layers, memory), relaxable=frozen_bases(memory))

@@ -149,10 +149,16 @@ def load_definition(
     special = content.pop("when", {})
     if not isinstance(special, dict) or not all(isinstance(each, dict) for each in special.values()):
         raise InputError(f"{study}: 'when' must map presets or method families to parts of a study file.")
-    base = _validated(Definition, content | dict(options), study)
-    method = Config.from_flat(load_preset(base.preset).settings | flatten(base.set) | settings).method
-    for condition in (method_class(method).family, base.preset):
+    untuned = {key: value for key, value in content.items() if key != "tuned"}
+    base = _validated(Definition, untuned | dict(options), study)
+    method = method_class(Config.from_flat(load_preset(base.preset).settings | flatten(base.set) | settings))
+    for condition in (method.family, base.preset):
         content |= special.get(condition, {})
+    tuned = content.pop("tuned", {})
+    if not isinstance(tuned, dict):
+        raise InputError(f"{study}: 'tuned' must hold parts of a study file.")
+    if options.keys() & {"trials", "hours"}:
+        content |= tuned
     definition: Definition = _validated(Definition, content | dict(options), study)
 
     fixed, varied = flatten(definition.set), parse_space(space)

@@ -38,7 +38,7 @@ class _Rates(NamedTuple):
 
 def _measure(config: Config, device: torch.device) -> _Rates:
     stream = build_stream(config, device)
-    images = SAMPLE_IMAGES if method_class(config.method).needs_task else SAMPLE_BATCHES * config.train.batch_size
+    images = SAMPLE_IMAGES if method_class(config).needs_task else SAMPLE_BATCHES * config.train.batch_size
     per_class = min(math.ceil(images / len(stream[0].classes)), config.data.train_per_class or images)
     short = config.replace(
         {"data.train_per_class": per_class, "data.test_per_class": math.ceil(per_class / 4), "data.val_per_class": None}
@@ -87,14 +87,14 @@ class Estimator:
         if kind not in self._rates:
             self._rates[kind] = _measure(config, self.device)
         rates, stream = self._rates[kind], build_stream(config, torch.device("cpu"))
-        is_routed = "routing.kind" in method_class(config.method).reads(config)
+        is_routed = "routing.kind" in method_class(config).reads(config)
         seconds, stored, seen = 0.0, 0.0, 0
         for done, task in enumerate(stream, 1):
             seconds += len(task.train) * (config.train.epochs * rates.trained_image + rates.measured_image)
             stored += rates.fixed_bytes * config.lora.rank / rates.rank
             stored += 4 * rates.width * min(len(task.train), rates.width * len(task.classes))
             seen += len(task.test) + len(task.val or ())
-            due = [head for head in heads if head.eval.is_due(done, len(stream))]
+            due = [head for head in heads if method_class(head).is_evaluated(head, done, len(stream))]
             seconds += rates.aligned_feature * task.stop * sum(head.align.samples * head.align.epochs for head in due)
             for routing in {head.routing for head in due}:
                 passes = done if routing.kind == "exhaustive" else min(done, SHORTLIST_PASSES)

@@ -1,0 +1,41 @@
+"""The upper bound: all the tasks' images at once."""
+
+from collections.abc import Sequence
+
+from grlora.config import Config
+from grlora.data.stream import Task, TaskInfo
+from grlora.methods.base import Method
+from grlora.methods.sequential_lora import SequentialLora
+from grlora.methods.small_net import MixedTaskMethod
+from grlora.models import Tensors
+
+
+class Joint(Method):
+    """Nothing is learnt or evaluated until the last task has arrived."""
+
+    keeps_images = True
+
+    @classmethod
+    def reads(cls, config: Config) -> set[str]:
+        return super().reads(config) - {"eval.every"}
+
+    @classmethod
+    def is_evaluated(cls, config: Config, done: int, tasks: int) -> bool:
+        return done == tasks
+
+    def lesson(self, task: Task, stream: Sequence[Task]) -> Task | None:
+        self.stream = stream
+        return Task.joined(stream) if task is stream[-1] else None
+
+
+class JointLora(Joint, SequentialLora):
+    def absorb(self, task: TaskInfo, record: Tensors) -> None:
+        if record:
+            super().absorb(task, record)
+
+
+class JointSmallNet(Joint, MixedTaskMethod):
+    def begin_task(self, task: Task) -> None:
+        super().begin_task(self.stream[-1])
+        self.net.requires_grad_()  # Batch norm has had no first task to learn in.
+        self.mix(self.stream)
