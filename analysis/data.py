@@ -9,18 +9,17 @@ from typing import Any
 import pandas as pd
 
 from grlora.study.files import StudyFiles
+from grlora.text import setting_text
+
+KEEPS_IMAGES = " (keeps old images)"
 
 
 def describe(value: Any) -> str:
     """A setting's value as a table shows it."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, list):
-        return json.dumps(value)
+    if isinstance(value, str | list | bool):
+        return setting_text(value)
     if pd.isna(value):
         return "null"
-    if isinstance(value, bool):
-        return str(value).lower()
     return f"{value:.0f}" if float(value).is_integer() else f"{value:.4g}"
 
 
@@ -47,6 +46,8 @@ class Study:
         self.name = f"{self.definition['name']} on {self.definition['preset']}"
         self.prefix = prefix  # Keeps the file names of several studies apart.
         self.is_adaptive = self.definition["search"] != "grid"
+        keepers = self.rows[self.rows["keeps_images"]] if "keeps_images" in self.rows else self.rows[:0]
+        self.image_keepers = list(dict.fromkeys(keepers.get("method", [])))
         if len(self.rows):
             self.rows["label"] = [self._label(row) for row in self.rows.to_dict("records")]
 
@@ -66,11 +67,14 @@ class Study:
             and self.definition["variants"].get(variant, {}).keys() <= {*self.varied(variant)}
         ):
             variant = ""  # The values say all that its name does.
-        return ", ".join(filter(None, [variant, *parts])) or row["method"]
+        label = ", ".join(filter(None, [variant, *parts])) or row["method"]
+        return label + KEEPS_IMAGES * (row["method"] in self.image_keepers and KEEPS_IMAGES not in label)
 
     def level(self, row: dict[Any, Any], key: str) -> str:
         """Listed values are shown in full, so that two of them never look alike."""
         value = row[key]
+        if key == "method":
+            return value + KEEPS_IMAGES * (value in self.image_keepers)
         return repr(value) if isinstance(value, float) and not self.is_adaptive and value % 1 > 0 else describe(value)
 
     @cached_property

@@ -24,7 +24,7 @@ NOTE = (
     "MACs follow the GR-LoRA paper: linear layers, convolutions and layer norms, without the attention products. "
     "Backbone is the unchanged network; a pass adds the module and computes the last block for the class token alone. "
     "Training is all but evaluation, and counts in full for each setting that shares it. "
-    "Latency is for each image in a batch. Stored leaves out the pre-trained weights."
+    "Latency is for each image in a batch. Stored leaves out the pre-trained weights, and counts a replay buffer."
 )
 
 

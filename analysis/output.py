@@ -161,6 +161,9 @@ def build(analysis: Callable[[Study], Section], study: Study, folder: Folder) ->
     """Run one analysis, and write its files."""
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         section = analysis(study)
+    if study.image_keepers:
+        for table in section.tables:
+            table.note = f"{table.note} Old images are kept by: {', '.join(study.image_keepers)}.".strip()
     save(section, folder, study.prefix)
     return section
 

@@ -56,7 +56,7 @@ def _facts(study: Study) -> dict[str, str]:
 def _for_terminal(sections: list[Section], is_timed: bool) -> list[Table]:
     """The main table, or the shorter ones by key when it is long; and failures."""
     main, by_key, by_size = (section.tables for section in sections[:3])
-    tables = [table for table in main if table.name == "results"]
+    tables = [table for table in main if table.name in ("tuned", "results")][:1]
     if tables and len(tables[0].rows) > MOST_PRINTED and by_key:
         tables = by_key
     narrow = [table.without("Test average", "BWT", "Ω new") for table in (by_size if is_timed else []) or tables]

@@ -89,6 +89,22 @@ def settings_table(study: Study) -> Table:
     return Table("results", f"{title} (%, mean ± std over seeds)", header, lines, note=PAIRED_NOTE)
 
 
+def tuned_table(study: Study) -> Table:
+    """Each variant's best setting against the first variant's, when each has had a search of its own."""
+    bests = [runs for runs in study.settings() if runs["role"].iloc[0] == "best" and len(finished(runs))]
+    lines = []
+    for runs in bests if len(bests) > 1 else []:
+        variant, difference = runs["variant"].iloc[0], None
+        if runs is not bests[0]:
+            difference = paired(by_seed(runs), by_seed(bests[0]))
+        trials = study.rows.loc[study.rows["variant"] == variant, "trial"].nunique()
+        accuracies = [spread(column(runs, name)) for name in ACCURACIES.values()]
+        verdict = difference.verdict if difference else "reference"
+        lines.append([runs["label"].iloc[0], trials, len(finished(runs)), *accuracies, difference, verdict])
+    header = ["Setting", "Trials", "n", *ACCURACIES, "Δ test last", "Verdict"]
+    return Table("tuned", "Each one's best, on fresh seeds (%, mean ± std)", header, lines, note=PAIRED_NOTE)
+
+
 def trials_table(study: Study) -> Table:
     """A search's best trials. Test figures are left out, because nothing may be chosen by them."""
     searched = finished(study.runs[study.runs["stage"] == "search"])
@@ -122,17 +138,7 @@ def _figure(runs: pd.DataFrame, metric: str) -> str:
     return f"{mean:.2f} ± {std:.2f}" if n > 1 else f"{mean:.2f}"
 
 
-def _grid_answer(study: Study, table: Table) -> str:
-    settings = list(study.settings())
-    if (best := best_by_validation(settings)) is None:
-        return "No run has finished."
-    seeds = len(finished(best))
-    answer = (
-        f"Best by validation: {best['label'].iloc[0]}, with a last test accuracy of {_figure(best, 'test_last')} "
-        f"over {seeds} seed{'s' * (seeds > 1)}."
-    )
-    if "Verdict" not in table.header or len(settings) == 1:
-        return answer
+def _verdicts(table: Table) -> str:
     verdicts: dict[str, list[str]] = {}
     for row in table.rows:
         verdicts.setdefault(row[table.header.index("Verdict")], []).append(row[0])
@@ -144,10 +150,24 @@ def _grid_answer(study: Study, table: Table) -> str:
     ]
     if clear:
         rest = ["No other difference stands out from the noise."] * (len(verdicts) > len(clear) + 1)
-        return " ".join([answer, *clear, *rest])
+        return " ".join([*clear, *rest])
     if "within noise" in verdicts:
-        return f"{answer} Every difference from {reference} is within noise at this number of seeds."
-    return f"{answer} Run more seeds to tell differences from noise."
+        return f"Every difference from {reference} is within noise at this number of seeds."
+    return "Run more seeds to tell differences from noise."
+
+
+def _grid_answer(study: Study, table: Table) -> str:
+    settings = list(study.settings())
+    if (best := best_by_validation(settings)) is None:
+        return "No run has finished."
+    seeds = len(finished(best))
+    answer = (
+        f"Best by validation: {best['label'].iloc[0]}, with a last test accuracy of {_figure(best, 'test_last')} "
+        f"over {seeds} seed{'s' * (seeds > 1)}."
+    )
+    if "Verdict" not in table.header or len(settings) == 1:
+        return answer
+    return f"{answer} {_verdicts(table)}"
 
 
 def _search_answer(study: Study) -> str:
@@ -171,10 +191,13 @@ def progress_note(study: Study) -> str:
 
 
 def results(study: Study) -> Section:
-    table = settings_table(study)
-    answer = _search_answer(study) if study.is_adaptive else _grid_answer(study, table)
-    answer = progress_note(study) + answer
-    return Section("Results", [table, trials_table(study), unfinished_table(study)], answer=answer)
+    table, tuned = settings_table(study), tuned_table(study)
+    if tuned.rows:
+        answer = f"After a search for each. {_verdicts(tuned)}"
+    else:
+        answer = _search_answer(study) if study.is_adaptive else _grid_answer(study, table)
+    tables = [tuned, table, trials_table(study), unfinished_table(study)]
+    return Section("Results", tables, answer=progress_note(study) + answer)
 
 
 if __name__ == "__main__":

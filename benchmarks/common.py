@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grlora.checkpoints import unpack
 from grlora.config import Config
 from grlora.config.files import parse_assignments
 from grlora.data.stream import Task, build_stream
@@ -16,7 +15,7 @@ from grlora.loop import Report, run
 from grlora.loop.fit import epoch_batches
 from grlora.loop.meter import Meter
 from grlora.loop.optimizer import ProjectedOptimizer
-from grlora.loop.run import learn_task
+from grlora.loop.run import learn
 from grlora.methods import Method, method_class
 from grlora.model import default_device
 from grlora.storage import Folder
@@ -47,15 +46,6 @@ def results_of(configs: Sequence[Config], folder: str | Path) -> list[dict[str, 
     return [event for event in run(configs, Folder.at(folder), default_device()) if isinstance(event, Report)][
         -1
     ].results
-
-
-def learn(method: Method, task: Task, stream: Sequence[Task]) -> None:
-    steps = learn_task(method, task, stream)
-    try:
-        while True:
-            next(steps)
-    except StopIteration as end:
-        method.absorb(task, {name: tensor.to(method.device) for name, tensor in unpack(end.value[0]).items()})
 
 
 def at_second_task(config: Config, device: torch.device) -> tuple[Method, Task]:

@@ -4,7 +4,7 @@ preset: pmnist
 set: {eval.every: 0}
 # One epoch first, because it is cheap; then the protocol's five, around the best of those.
 variants:
-  ewc: {method: ewc, train.epochs: 1, train.lr: [0.01, 0.03], ewc.weight: [3, 10, 30, 100]}
+  ewc: {method: ewc, train.epochs: 1, train.lr: [0.01, 0.03], ewc.weight: [3, 10, 30]}
   owm: {method: owm, train.epochs: 1, train.lr: [0.03, 0.1], owm.alpha: [0.003, 0.03, 0.3]}
   er: {method: er, train.epochs: 1, train.lr: [0.01, 0.03, 0.1]}
   joint: {method: joint, train.epochs: 1, train.lr: [0.01, 0.03]}

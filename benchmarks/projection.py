@@ -2,10 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from common import fastest, given_settings, learn, our_epoch
+from common import fastest, given_settings, our_epoch
 
 from grlora.data.stream import Task, build_stream
-from grlora.loop.fit import epoch_batches
+from grlora.loop.run import learn
 from grlora.methods import Method, method_class
 from grlora.settings import resolve
 
@@ -30,7 +30,7 @@ def main() -> None:
     projectors, optimizer = [basis @ basis.T for basis in gpm.frozen], torch.optim.SGD(weights, 0.01)
 
     def dense() -> None:
-        for inputs, labels, _ in epoch_batches(gpm, task, 0):
+        for inputs, labels in task.train.batches(task.train.split(gpm.config.train.batch_size)):
             optimizer.zero_grad()
             hidden = F.relu(F.linear(F.relu(F.linear(inputs.flatten(1), weights[0])), weights[1]))
             F.cross_entropy(F.linear(hidden, weights[2]), labels).backward()

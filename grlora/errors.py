@@ -1,8 +1,11 @@
 """The failures that users are told about in a sentence, with no traceback."""
 
 import difflib
+import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class InputError(ValueError):
@@ -19,6 +22,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     nearest = difflib.get_close_matches(name, known, n=1) or [k for k in known if k.endswith(f".{name}")]
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
     return InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def listed(items: Sequence[object], most: int = 10) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(repr(str(item)) for item in items[:most]) + more
 
 
 def redact(text: str) -> str:

@@ -1,14 +1,15 @@
 """A trained model: its folder, and predictions from it. The frozen backbone is not in the folder."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 
-from grlora.checkpoints import Checkpoints, task_name, unpack
+from grlora.checkpoints import Checkpoints, pack, task_name, unpack
 from grlora.config import Config
 from grlora.data.catalog import Encoded
 from grlora.data.decode import collate, decode
@@ -17,25 +18,50 @@ from grlora.data.stream import TaskInfo
 from grlora.data.views import Views
 from grlora.errors import InputError
 from grlora.methods import method_class
-from grlora.methods.base import Head
+from grlora.methods.base import BUFFER, Head
 from grlora.models import Tensors
 from grlora.storage import Folder
 
 FORMAT = 1
 
 
-def model_config(result: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in result["config"].items() if key != "data.path"}
+def model_config(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key != "data.path"}
+
+
+def write_model(
+    target: Folder,
+    settings: Mapping[str, Any],
+    weights: str,
+    tasks: list[list[str]],
+    records: Iterable[bytes],
+    head: bytes,
+) -> None:
+    """`model.json` is written last, so a folder that has one is whole."""
+    replaced = method_class(Config.from_flat(settings)).replaced
+    target.delete()
+    for index, content in enumerate(records):
+        dropped = (BUFFER, *(replaced if index < len(tasks) - 1 else ()))
+        kept = {name: tensor for name, tensor in unpack(content).items() if not name.startswith(dropped)}
+        target.write(f"{task_name(index)}.safetensors", pack(kept))
+    target.write("head.safetensors", head)
+    target.write_json(
+        "model.json", {"format": FORMAT, "config": model_config(settings), "weights": weights, "tasks": tasks}
+    )
 
 
 def export_model(run: Folder, head_key: str, result: dict[str, Any], weights: str, target: Folder) -> None:
-    """`model.json` is written last, so a folder that has one is whole."""
-    target.delete()
-    for index in range(result["tasks"]):
-        target.write(f"{task_name(index)}.safetensors", Checkpoints(run).content(index))
-    target.write("head.safetensors", (run / "heads").read(f"{head_key}.safetensors"))
-    description = {"format": FORMAT, "config": model_config(result), "weights": weights}
-    target.write_json("model.json", description | {"tasks": result["task_classes"]})
+    records, head = (
+        map(Checkpoints(run).content, range(result["tasks"])),
+        (run / "heads").read(f"{head_key}.safetensors"),
+    )
+    write_model(target, result["config"], weights, result["task_classes"], records, head)
+
+
+def model_folder(path: str | Path) -> Folder:
+    """A model's own folder, given that or its run's or study's."""
+    folder = Folder.at(path)
+    return folder / "model" if folder.has("model/model.json") else folder
 
 
 class Predicted(NamedTuple):
@@ -44,9 +70,9 @@ class Predicted(NamedTuple):
 
 
 class Model:
-    def __init__(self, folder: Folder, device: torch.device, weights: str | None = None) -> None:
+    def __init__(self, folder: Folder, device: torch.device, changes: Mapping[str, Any]) -> None:
         description = folder.read_versioned("model.json", FORMAT)
-        self.config = Config.from_flat(description["config"] | ({"model.weights": weights} if weights else {}))
+        self.config = Config.from_flat(description["config"] | dict(changes))
         self.method = method_class(self.config)(self.config, device)
         if self.method.check(self.config) != description["weights"]:
             raise InputError(
@@ -71,8 +97,8 @@ class Model:
 
     def stream(self, images: Iterable[Encoded | str], task: int | None = None) -> Iterator[Predicted]:
         """`predict`, holding only a few batches in memory."""
-        if isinstance(images, str | bytes | Path) or not isinstance(images, Iterable):
-            images = [images]
+        if _is_one_image(images):
+            images = [images]  # type: ignore[list-item]
         info, views = self._task(task), self._views
         remaining = (Path(image) if isinstance(image, str) else image for image in images)
         batches = iter(lambda: list(islice(remaining, self.config.eval.batch_size)), [])
@@ -94,6 +120,12 @@ class Model:
         return self.tasks[task - 1]
 
 
+def _is_one_image(images: object) -> bool:
+    if isinstance(images, np.ndarray) and images.dtype == np.uint8:
+        return images.ndim == 2 or (images.ndim == 3 and images.shape[2] in (3, 4))
+    return isinstance(images, str | bytes | Path) or not isinstance(images, Iterable)
+
+
 def _read_tensors(folder: Folder, name: str, device: torch.device) -> Tensors:
     try:
         return {key: tensor.to(device) for key, tensor in unpack(folder.read(f"{name}.safetensors")).items()}
@@ -107,6 +139,5 @@ def default_device() -> torch.device:
 
 def load(path: str | Path, device: str | None = None, weights: str | Path | None = None) -> Model:
     """Open a run's or a study's `model` folder. `weights` is a local copy of the backbone's safetensors file."""
-    return Model(
-        Folder.at(path), torch.device(device) if device else default_device(), str(weights) if weights else None
-    )
+    changes = {"model.weights": str(weights)} if weights else {}
+    return Model(model_folder(path), torch.device(device) if device else default_device(), changes)

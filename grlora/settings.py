@@ -1,7 +1,5 @@
 """From a preset and a user's values to a checked config, and to the identity of the run that it makes."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +9,12 @@ import torch
 from grlora.config import HEAD_KEYS, Config
 from grlora.config.files import load_preset
 from grlora.config.schema import flatten
+from grlora.data.images import require_readable
 from grlora.data.stream import build_stream, data_fingerprint
 from grlora.errors import InputError
 from grlora.methods import METHODS, method_class
 from grlora.projectors import PROJECTORS, projector_class
+from grlora.text import setting_text, short_hash
 
 DEFAULT_PRESET = "quick"
 
@@ -38,7 +38,7 @@ _SWITCHES: list[dict[str, Any]] = [
 
 
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    return path if "://" in path else str(Path(path).expanduser().absolute())
 
 
 def with_absolute_paths(config: Config) -> Config:
@@ -86,9 +86,7 @@ def require_read(keys: Iterable[str], configs: Sequence[Config]) -> None:
         def is_read_with(changes: dict[str, Any], key: str = key, config: Config = config) -> bool:
             return key in reads(config.replace(changes))
 
-        readers = [
-            f"{k}={json.dumps(v).strip(chr(34))}" for each in _SWITCHES if is_read_with(each) for k, v in each.items()
-        ]
+        readers = [f"{k}={setting_text(v)}" for each in _SWITCHES if is_read_with(each) for k, v in each.items()]
         methods = [name for name in METHODS if is_read_with({"method": name})]
         if not readers and not methods:
             methods = [name for name in METHODS if any(is_read_with({"method": name, **each}) for each in _SWITCHES)]
@@ -114,13 +112,16 @@ def check(config: Config) -> dict[str, str]:
     tasks = build_stream(config, torch.device("cpu"))
     if config.train.schedule == "plateau" and tasks[0].val is None:
         raise InputError("train.schedule=plateau follows the validation loss. Set data.validation, such as 0.1.")
+    inputs = input_digests(config)
+    require_readable(part.store for task in tasks for part in (task.train, task.val, task.test) if part)
+    return inputs
+
+
+def input_digests(config: Config) -> dict[str, str]:
+    """Of the files that a run reads, as this machine sees them."""
     inputs = {"data": data_fingerprint(config.data), "weights": method_class(config).check(config)}
     origin = config.projector.kind.rpartition(":")[0]
     return inputs | ({"projector": short_hash(Path(origin).read_bytes().hex())} if origin.endswith(".py") else {})
-
-
-def short_hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def training_identity(config: Config, inputs: Mapping[str, str]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 from pyarrow import fs
 
-from grlora.errors import InputError, redact
+from grlora.errors import DISK_FULL, InputError, redact
 
 PARTIAL = ".partial"
 
@@ -45,7 +45,10 @@ class Folder:
         return Folder(self.system, f"{self.path}/{name}")
 
     def has(self, name: str) -> bool:
-        return bool(self.system.get_file_info(f"{self.path}/{name}").type != fs.FileType.NotFound)
+        try:
+            return bool(self.system.get_file_info(f"{self.path}/{name}").type != fs.FileType.NotFound)
+        except OSError as error:
+            raise InputError(redact(f"Cannot open {self}: {error}")) from None
 
     def names(self) -> list[str]:
         """The files and folders directly inside, less those of writes that never finished."""
@@ -92,6 +95,10 @@ class Folder:
         if self.system.get_file_info(self.path).type == fs.FileType.Directory:
             self.system.delete_dir(self.path)
 
+    def size(self) -> int:
+        entries = self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True, recursive=True))
+        return sum(entry.size or 0 for entry in entries if entry.is_file)
+
     def read_versioned(self, name: str, supported: int) -> dict[str, Any]:
         """A JSON file of ours, unless a later release wrote it."""
         try:
@@ -113,12 +120,23 @@ class Folder:
         if names := [name for name in names if name not in (".lock", ".DS_Store")]:
             raise InputError(f"{self} already holds other files, such as {names[0]!r}. Choose a new --output.")
 
+    def require_writable(self) -> None:
+        name = f".{uuid.uuid4().hex}{PARTIAL}"
+        try:
+            self.write(name, b"")
+            self.system.delete_file(f"{self.path}/{name}")
+        except OSError as error:
+            if error.errno in DISK_FULL:
+                raise
+            raise InputError(redact(f"Cannot write {self}: {error}")) from None
+
     @contextmanager
     def locked(self, marker: str) -> Iterator[None]:
         """Keep other processes from writing a folder that is empty or holds our file `marker`."""
         if not self.has(marker):
             self.require_empty()
         if not self.is_local:  # Object stores have no locks.
+            self.require_writable()
             yield
             return
         lock = FileLock(Path(self.path, ".lock"), blocking=False)
@@ -129,6 +147,8 @@ class Folder:
         except OSError as error:
             raise InputError(f"Cannot write {self}: {error.strerror}.") from None
         try:
+            for abandoned in Path(self.path).rglob(f".*{PARTIAL}"):
+                abandoned.unlink(missing_ok=True)
             yield
         finally:
             lock.release()

@@ -1,22 +1,28 @@
 """All MLflow access. Files are the record: MLflow is brought up to date from them, and can be at any time."""
 
-import json
+import glob
 import logging
 import os
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from filelock import FileLock
 
 from grlora.errors import InputError, explain, redact
-from grlora.storage import Folder
+from grlora.storage import PARTIAL, Folder
+from grlora.text import setting_text, short_hash
+from grlora.versions import library_versions
 
 # MLflow reads these as it is imported. Its defaults contact its makers' servers.
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", MLFLOW_MODEL_CATALOG_URI="")
+os.environ.setdefault("MLFLOW_UV_AUTO_DETECT", "false")  # It would put the current project's files in a model.
 os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
 os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
@@ -52,10 +58,58 @@ class Entry:
     metrics: dict[str, float] = field(default_factory=dict)
     documents: dict[str, Any] = field(default_factory=dict)  # JSON artifacts, by file name.
     files: tuple[Folder, list[str]] | None = None  # Artifacts: a folder, and names of files and folders in it.
+    model: Folder | None = None
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+class _Logged(NamedTuple):
+    """How far a run has been written. It is kept in a tag, which is written last."""
+
+    step: int = 0
+    status: str = "new"
+    name: str = ""
+
+    @classmethod
+    def of(cls, run: Run) -> "_Logged":
+        step, *rest = run.data.tags.get("grlora.logged", "0").split(" ", 2)
+        return cls(int(step), *rest)
+
+
+def _save_model(model: Folder, target: Path) -> None:
+    """With a copy of grlora, which no package index holds."""
+    from mlflow import pyfunc
+    from mlflow.models import ModelSignature
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+
+    signature = ModelSignature(
+        Schema([ColSpec("binary", "image")]),
+        Schema([ColSpec("string", "label"), ColSpec("double", "confidence")]),
+        ParamSchema([ParamSpec("task", "long", 0)]),
+    )
+    with tempfile.TemporaryDirectory(prefix="grlora-") as staging:
+        model.copy_to(Folder.at(staging) / "model")
+        pyfunc.save_model(
+            str(target),
+            loader_module="grlora.serving",
+            data_path=str(Path(staging, "model")),
+            code_paths=[str(Path(__file__).parent)],
+            signature=signature,
+            pip_requirements=[f"{name}=={version}" for name, version in library_versions().items()],
+        )
+
+
+def _create_store(uri: str) -> None:
+    """A process that is killed while MLflow creates its tables would leave them unusable, so that happens aside."""
+    file = Path(uri.removeprefix("sqlite:///"))
+    if not uri.startswith("sqlite:///") or "?" in uri or file.exists():
+        return
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(Path(tempfile.gettempdir(), f"grlora-{short_hash(uri)}.lock")):
+        if not file.exists():
+            partial = file.with_name(f".{file.name}{PARTIAL}")
+            for stale in file.parent.glob(f"{glob.escape(partial.name)}*"):
+                stale.unlink()
+            MlflowClient(f"sqlite:///{partial.as_posix()}")
+            partial.rename(file)
 
 
 class Tracker:
@@ -73,6 +127,7 @@ class Tracker:
         self._changed, self._is_closing = threading.Condition(), False
         self._thread = threading.Thread(target=self._work, daemon=True)
         logging.getLogger("urllib3").setLevel(logging.ERROR)  # Its retry warnings quote URLs.
+        warnings.filterwarnings("ignore", ".*An input example was not provided")  # It would be a user's image.
         self._thread.start()
 
     def update(self, key: str, entry: Entry) -> None:
@@ -113,6 +168,7 @@ class Tracker:
                     self._changed.wait_for(lambda: self._is_closing, RETRY_SECONDS)
 
     def _connect(self) -> MlflowClient:
+        _create_store(self.uri)
         client, name = MlflowClient(self.uri), os.environ.get("MLFLOW_EXPERIMENT_NAME", "grlora")
         experiment = client.get_experiment_by_name(name)
         self._experiment = experiment.experiment_id if experiment else client.create_experiment(name, tags=KIND)
@@ -123,7 +179,7 @@ class Tracker:
             self._runs |= {run.data.tags["grlora.key"]: run for run in page}
             if not (token := page.token):
                 break
-        self._logged = {key: run.data.tags.get("grlora.logged", "0 new") for key, run in self._runs.items()}
+        self._logged = {key: _Logged.of(run) for key, run in self._runs.items()}
         self._parent_id = self._run(client, PARENT, self._parent.name).info.run_id
         return client
 
@@ -138,32 +194,32 @@ class Tracker:
         client = self._client = self._client or self._connect()
         run = self._run(client, key, entry.name).info
         last_step = max((step for _, step, _ in entry.steps), default=0)
-        logged, state = self._logged.get(key, "0 new"), f"{last_step} {entry.status} {entry.name}"
+        logged, state = self._logged.get(key, _Logged()), _Logged(last_step, entry.status, entry.name)
         if logged == state and key != PARENT:
             return
         # With a fixed time, MLflow takes a step that is sent twice for the same one.
         metrics = [
-            Metric(name, value, run.start_time + step, step)
-            for name, step, value in entry.steps
-            if step > int(logged.split()[0])
+            Metric(name, value, run.start_time + step, step) for name, step, value in entry.steps if step > logged.step
         ]
         metrics += [Metric(name, value, run.start_time, 0) for name, value in entry.metrics.items()]
-        params = [Param(name, _text(value)) for name, value in entry.params.items()]
-        tags = [RunTag(name, _text(value)) for name, value in (entry.tags | {"status": entry.status}).items()]
-        client.log_batch(run.run_id, metrics, [] if int(logged.split()[0]) else params, tags)
+        params = [Param(name, setting_text(value)) for name, value in entry.params.items()]
+        tags = [RunTag(name, setting_text(value)) for name, value in (entry.tags | {"status": entry.status}).items()]
+        client.log_batch(run.run_id, metrics, [] if logged.step else params, tags)
         if entry.documents or entry.files:
             with tempfile.TemporaryDirectory(prefix="grlora-") as staging:
                 for name, document in entry.documents.items():
                     Folder.at(staging).write_json(name, document)
                 if entry.files:
                     entry.files[0].copy_to(Folder.at(staging), entry.files[1])
+                if entry.model and entry.model.has("model.json"):
+                    _save_model(entry.model, Path(staging, "model"))
                 client.log_artifacts(run.run_id, staging)
-        if logged.split()[1] == "failed" and "error" not in entry.tags and key != PARENT:
+        if logged.status == "failed" and "error" not in entry.tags and key != PARENT:
             client.set_tag(run.run_id, "error", "")
         client.update_run(run.run_id, "RUNNING", entry.name)
         if entry.status != "running":
             client.set_terminated(run.run_id, STATUSES[entry.status])
-        client.set_tag(run.run_id, "grlora.logged", state)
+        client.set_tag(run.run_id, "grlora.logged", " ".join(map(str, state)))
         self._logged[key] = state
 
 

@@ -65,3 +65,11 @@ def grlora(workplace, monkeypatch, capsys):
         return end.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def services(workplace):
+    from services import Services
+
+    with Services() as started:
+        yield started

@@ -4,18 +4,18 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from grlora.checkpoints import unpack
 from grlora.data.stream import build_stream
 from grlora.loop import Report, run_single
-from grlora.loop.run import learn_task
-from grlora.methods import VIT_METHODS, method_class
+from grlora.methods import METHODS, VIT_METHODS, method_class
 from grlora.models.small_nets import SMALL_NETS
 from grlora.settings import resolve
 from grlora.storage import Folder
+from grlora.study.cluster import LOOPBACK
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
@@ -37,6 +37,10 @@ def tiny(method="gr-lora", **changes):
     return resolve("quick", base | {"method": method} | {k.replace("__", "."): v for k, v in changes.items()})
 
 
+EVERY_METHOD = {name: tiny(name) for name in METHODS} | {"joint-mlp": tiny("joint", model__name="mlp")}
+EVERY_METHOD["slca"] = tiny("slca", train__lr=3e-6)  # A random backbone drifts far more.
+
+
 def options(settings):
     return [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
 
@@ -49,19 +53,25 @@ def train(config, folder, device=CPU, tasks=None):
     raise AssertionError("the run did not report")
 
 
+def _worker(rank, configs, workers, folder):
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=workers)
+    for name, config in configs.items():
+        train(config, folder / name)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+def train_on_workers(configs, workers, folder):
+    """Each config in a folder of its name, on gloo without Ray."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK["GLOO_SOCKET_IFNAME"])
+        torch.multiprocessing.spawn(_worker, (configs, workers, folder), nprocs=workers)
+    return folder
+
+
 def start(config, device=CPU):
     return method_class(config)(config, device), build_stream(config, device)
-
-
-def learn(method, task, stream):
-    steps = learn_task(method, task, stream)
-    try:
-        while True:
-            next(steps)
-    except StopIteration as end:
-        content, facts = end.value
-    method.absorb(task, {name: tensor.to(method.device) for name, tensor in unpack(content).items()})
-    return facts
 
 
 def checkpoints(folder):
@@ -76,6 +86,20 @@ def assert_near(actual, expected, tolerance=1e-4):
     """In norm, relative to the expected tensor."""
     error = float((actual.detach().double() - expected.detach().double()).norm())
     assert error <= tolerance * float(expected.detach().double().norm()) + 1e-9, error / float(expected.norm())
+
+
+def assert_same_run(several, one, workers):
+    result, expected = result_of(several), result_of(one)
+    assert result["environment"]["workers"] == workers
+    assert result["accuracy_matrix"] == expected["accuracy_matrix"]
+    assert result["passes_per_image"] == expected["passes_per_image"]
+    assert [task["loss"] or 0 for task in result["training"]] == pytest.approx(
+        [task["loss"] or 0 for task in expected["training"]], rel=2e-3
+    )
+    for found, wanted in zip(checkpoints(several), checkpoints(one), strict=True):
+        for name in wanted:
+            if name.startswith(("net.", "head", "own_means", "shared_means")):
+                assert_near(found[name], wanted[name], 2e-3)
 
 
 def write_classes(root, names, count, seed=0):

@@ -12,7 +12,7 @@ from grlora.config.files import load_preset, yaml_files
 from grlora.errors import InputError, redact
 from grlora.settings import resolve
 from grlora.storage import Folder
-from grlora.study.cluster import Allocation, Placement, allocate
+from grlora.study.allocation import Allocation, Placement, allocate
 from grlora.tracking import MlflowClient, tracking_uri
 
 SMALL = options(DIGITS | {"method": "irgp"})

@@ -2,12 +2,13 @@ import json
 
 import pytest
 import torch
-from helpers import ROOT, VIT, assert_near, checkpoints, learn, options, result_of, start, tiny, train
+from helpers import EVERY_METHOD, ROOT, VIT, assert_near, checkpoints, options, result_of, start, tiny, train
 
 from grlora import load
 from grlora.loop.fit import epoch_batches
 from grlora.loop.optimizer import ProjectedOptimizer
-from grlora.methods import METHODS
+from grlora.loop.run import learn
+from grlora.methods import method_class
 from grlora.settings import resolve
 
 pytestmark = pytest.mark.cuda
@@ -15,7 +16,7 @@ CUDA = torch.device("cuda:0")
 
 
 @pytest.mark.parametrize(
-    "config", [*map(tiny, METHODS), tiny(projector__kind="irgp")], ids=[*METHODS, "irgp-projector"]
+    "config", [*EVERY_METHOD.values(), tiny(projector__kind="irgp")], ids=[*EVERY_METHOD, "irgp-projector"]
 )
 def test_full_precision_training_agrees_with_the_cpus(config, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -26,7 +27,7 @@ def test_full_precision_training_agrees_with_the_cpus(config, tmp_path, monkeypa
     )
     assert cuda["metrics"]["macs_backbone"] == cpu["metrics"]["macs_backbone"]
     images = list(torch.randint(256, (40, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)).numpy())
-    task = 2 if METHODS[config.method].needs_task else None
+    task = 2 if method_class(config).needs_task else None
     there, here = (load(tmp_path / "cuda/model", device).predict(images, task) for device in ("cuda", "cpu"))
     assert [each.label for each in there] == [each.label for each in here]
 

@@ -171,7 +171,7 @@ def test_the_papers_presets_run_on_small_trees_in_their_layouts(preset, tmp_path
 def test_folder_problems_are_named(tmp_path):
     write_classes(tmp_path / "train", ["cat", "dog, small"], 2)
     write_classes(tmp_path / "test", ["cat"], 2)
-    with pytest.raises(InputError, match="only one has images of: dog, small"):
+    with pytest.raises(InputError, match="only one has images of: 'dog, small'"):
         read_path(tmp_path)
     write_classes(tmp_path / "test", ["dog, small"], 2)
     for junk in ("._0.png", ".DS_Store", "Thumbs.db"):

@@ -4,12 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
-from helpers import ROOT, VIT, assert_near, checkpoints, options, result_of, tiny, train
+from helpers import ROOT, VIT, assert_same_run, options, tiny, train, train_on_workers
 
 from grlora import load
 from grlora.settings import resolve
-from grlora.study.cluster import LOOPBACK
 
 # 26 images a task in batches of 5 leave one for the last, so some workers get none.
 UNEVEN = {"train__batch_size": 5, "train__epochs": 2, "eval__batch_size": 7}
@@ -18,40 +16,14 @@ CONFIGS = {
     "irgp-projector": tiny(projector__kind="irgp", **UNEVEN),
     "irgp": tiny("irgp", projector__zeta=0.5, data__val_per_class=3, train__schedule="plateau", **UNEVEN),
     "irgp-exp": tiny("irgp-exp", model__name="lenet", train__lr=0.01, **UNEVEN),
-    "trgp": tiny("trgp", **UNEVEN),
+    "er": tiny("er", **UNEVEN),
+    "a-gem": tiny("a-gem", **UNEVEN),
 }
-
-
-def worker(rank, workers, folder):
-    torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=workers)
-    for name, config in CONFIGS.items():
-        train(config, folder / name)
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
 def on_three_workers(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ddp")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK["GLOO_SOCKET_IFNAME"])
-        torch.multiprocessing.spawn(worker, (3, folder), nprocs=3)
-    return folder
-
-
-def assert_same_run(several, one, workers):
-    result, expected = result_of(several), result_of(one)
-    assert result["environment"]["workers"] == workers
-    assert result["accuracy_matrix"] == expected["accuracy_matrix"]
-    assert result["passes_per_image"] == expected["passes_per_image"]
-    assert [task["loss"] for task in result["training"]] == pytest.approx(
-        [task["loss"] for task in expected["training"]], rel=2e-3
-    )
-    for found, wanted in zip(checkpoints(several), checkpoints(one), strict=True):
-        for name in wanted:
-            if name.startswith(("net.", "head", "own_means", "shared_means")):
-                assert_near(found[name], wanted[name], 2e-3)
+    return train_on_workers(CONFIGS, 3, tmp_path_factory.mktemp("ddp"))
 
 
 @pytest.mark.parametrize("name", CONFIGS)

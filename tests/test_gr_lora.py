@@ -2,11 +2,12 @@ import copy
 
 import pytest
 import torch
-from helpers import CPU, assert_near, learn, start, tiny
+from helpers import CPU, assert_near, start, tiny
 from reference_gr_lora import Reference
 
 from grlora.loop.fit import epoch_batches
 from grlora.loop.optimizer import ProjectedOptimizer
+from grlora.loop.run import learn
 from grlora.methods.base import Head, Learned
 from grlora.methods.lora_branches import Branches
 from grlora.models.low_rank import LowRank

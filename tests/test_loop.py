@@ -1,9 +1,8 @@
-"""What every method promises through the one loop."""
+"""The task loop: checkpoints, head settings, metrics and saved models."""
 
 import json
 
 import pytest
-import torch
 from helpers import CPU, checkpoints, result_of, tiny, train, without_timing
 
 from grlora import load, metrics
@@ -11,48 +10,8 @@ from grlora.data.images import PixelStore
 from grlora.data.stream import build_stream
 from grlora.errors import DivergedError, InputError
 from grlora.loop import Report, run
-from grlora.methods import METHODS
 from grlora.methods.gr_lora import GrLora
 from grlora.storage import Folder
-
-CONFIGS = {name: tiny(name) for name in METHODS} | {
-    "irgp-projector": tiny(projector__kind="irgp", augment__flip=True),
-    "dropout": tiny("irgp", model__name="alexnet", model__image_size=20, train__epochs=2, train__lr=0.01),
-    "permuted": tiny("trgp", data__stream="permuted"),
-}
-
-
-@pytest.fixture(scope="module", params=CONFIGS)
-def unbroken(request, tmp_path_factory):
-    config, folder = CONFIGS[request.param], tmp_path_factory.mktemp("run")
-    return config, folder, train(config, folder)
-
-
-def test_it_learns(unbroken):
-    config, _, result = unbroken
-    assert result["metrics"]["last"] > (
-        65 if METHODS[config.method].needs_task and config.data.stream == "split" else 45
-    )
-    assert (result["metrics"]["fwt"] is not None) == METHODS[config.method].needs_task
-
-
-def test_it_resumes_exactly(unbroken, tmp_path):
-    config, folder, result = unbroken
-    train(config, tmp_path, tasks=2)
-    assert without_timing(train(config, tmp_path)) == without_timing(result)
-    for resumed, whole in zip(checkpoints(tmp_path), checkpoints(folder), strict=True):
-        assert all(torch.equal(resumed[name], whole[name]) for name in whole)
-
-
-def test_its_saved_model_gives_the_evaluations_predictions(unbroken):
-    config, folder, result = unbroken
-    model = load(folder / "model", "cpu")
-    for task, accuracy in zip(build_stream(config, CPU), result["accuracy_matrix"][-1], strict=True):
-        predicted = model.predict(task.test.store.fetch(), task.index + 1 if model.method.needs_task else None)
-        truth = [task.class_names[label - task.first] for label in task.test.labels]
-        assert 100 * sum(each.label == name for each, name in zip(predicted, truth, strict=True)) / len(
-            truth
-        ) == pytest.approx(accuracy)
 
 
 def test_no_image_of_an_old_task_is_used_for_training(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import yaml
-from helpers import CPU, DIGITS, VIT, result_of, without_timing
+from helpers import CPU, DIGITS, VIT, options, result_of, without_timing
 
 from grlora import load
 from grlora.config import Config
@@ -15,9 +15,10 @@ from grlora.data import sources
 from grlora.data.catalog import Catalog, Samples
 from grlora.errors import explain
 from grlora.loop import Report, run
+from grlora.methods import SMALL_NET_METHODS
 from grlora.storage import Folder
 from grlora.study import runner
-from grlora.study.cluster import Allocation
+from grlora.study.allocation import Allocation
 from grlora.study.schedule import Schedule
 from grlora.study.selection import rungs
 from grlora.tracking import MlflowClient, tracking_uri
@@ -218,3 +219,18 @@ def test_mlflow_is_rebuilt_from_the_files_and_analysis_reads_it(study, grlora, m
 
 def test_rungs_fall_on_evaluated_tasks():
     assert [rungs(10, 1), rungs(50, 10), rungs(4, 1), rungs(2, 1)] == [{3, 5}, {20, 30}, {2}, set()]
+
+
+def test_each_method_gets_the_same_budget_and_those_with_old_images_say_so(study, grlora):
+    arguments = ["--set", "model.name=mlp", *options(DIGITS | {"train.epochs": 1}), "--trials", 2, "--output", "out"]
+    study.jobs, study.limit = [], None
+    status, output, _ = grlora("study", "compare_methods", *arguments)
+    rows = pd.read_parquet("out/results.parquet")
+    searched = rows[rows["stage"] == "search"]
+    assert status == 0 and searched.groupby("method")["trial"].nunique().to_dict() == dict.fromkeys(
+        SMALL_NET_METHODS, 2
+    )
+    assert "After a search for each" in output
+    for table in ("tuned", "results", "trials", "efficiency"):
+        labels = pd.read_csv(f"out/tables/{table}.csv").iloc[:, 0]
+        assert all(("keeps old images" in label) == label.startswith(("er,", "a-gem,", "joint,")) for label in labels)

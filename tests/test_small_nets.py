@@ -1,11 +1,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_near, learn, start, tiny, train
+from helpers import assert_near, start, tiny, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from grlora import subspace
 from grlora.loop.fit import epoch_batches
+from grlora.loop.run import learn
 from grlora.models.small_nets import Layer, build_body, layers_of
 from grlora.projectors.constraint import Constraint
 from grlora.projectors.relaxation import Relaxation
@@ -32,7 +34,7 @@ def test_a_constrained_layer_has_the_dense_forms_outputs_and_gradients(seed, ker
     torch.manual_seed(seed)
     layer = Layer(6, 5, kernel, 2, 1)
     frozen = torch.linalg.qr(torch.randn(layer.weight.shape[1], 4)).Q
-    constraint = Constraint(layer, frozen)
+    constraint = Constraint(layer, subspace.remover(frozen))
     weight = layer.weight
     for place, size in enumerate(sizes):
         part = Relaxation(layer.weight, frozen)
@@ -96,7 +98,7 @@ def test_training_equals_algorithm_2_with_dense_projectors(name):
                         torch.block_diag(scales[i], torch.eye(new.shape[1])),
                     )
                     is_searching |= new.shape[1] > 0
-            for images, labels, _ in epoch_batches(method, task, epoch):
+            for images, labels, _ in epoch_batches(start(config)[0], task, epoch):
                 tensors = [each.detach().requires_grad_() for each in weights + scales]
                 loss = F.cross_entropy(forward(images, scaled(tensors[:3], relaxed, tensors[3:]))[0], labels)
                 loss = loss + beta * sum((s - torch.eye(len(s))).square().sum() for s in tensors[3:])
@@ -132,9 +134,10 @@ def test_frozen_unrelaxed_inputs_give_the_same_layer_output_after_training(seed,
     method, stream = start(config)
     learn(method, stream[0], stream)
     before = [layer.weight.detach().clone() for layer in method.layers]
+    bases = method.frozen
     learn(method, stream[1], stream)
-    for constraint, old in zip(method.constraints, before, strict=True):
-        held = constraint.relaxations[0].remaining if constraint.relaxations else constraint.frozen
+    for constraint, old, frozen in zip(method.constraints, before, bases, strict=True):
+        held = constraint.relaxations[0].remaining if constraint.relaxations else frozen
         assert not torch.equal(constraint.layer.weight, old)
         assert_near(constraint.layer.weight @ held, old @ held, 1e-5)
 

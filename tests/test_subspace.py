@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -89,3 +90,10 @@ def test_duplicates_constant_features_and_a_full_space_add_nothing_false(seed, c
     no_gradient = subspace.leading(*subspace.principal(torch.zeros(copies, 8)), 0.9)
     assert subspace.split_by_angle(full, no_gradient, 0.5)[0].shape == (8, 0)
     assert subspace.split_by_angle(nothing, full, 0.5)[0].shape == (8, 0)
+
+
+@pytest.mark.parametrize(("width", "count"), [(20, 7), (200, 0), (200, 60), (200, 170), (200, 200)])
+def test_each_form_of_the_remover_is_the_dense_projector(width, count):
+    torch.manual_seed(count)
+    basis, rows = torch.linalg.qr(torch.randn(width, width)).Q[:, :count], torch.randn(5, width)
+    assert torch.allclose(subspace.remover(basis)(rows), rows - rows @ basis @ basis.T, atol=1e-5)

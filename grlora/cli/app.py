@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from grlora.errors import DivergedError, InputError, explain, redact
+from grlora.errors import DISK_FULL, DivergedError, InputError, explain, redact
 
 Preset = Annotated[str | None, Option(metavar="NAME", help="A named set of settings. The default is quick.")]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
@@ -20,6 +20,9 @@ Address = Annotated[str | None, Option("--address", metavar="ADDRESS", help="A R
 DryRun = Annotated[bool, Option("--dry-run", help="List the runs and estimate their time and disk.")]
 Sources = Annotated[list[str], Argument(metavar="STUDY...", help="Study folders, or ids of their MLflow parent runs.")]
 Destination = Annotated[str | None, Option(metavar="DIR", help="The default is the study's folder, or else ./report.")]
+
+ModelFolder = Annotated[str, Argument(metavar="MODEL", help="A run's or a study's model folder.")]
+Weights = Annotated[str | None, Option(metavar="FILE", help="A local copy of the backbone's weights.")]
 
 
 def _new_app(help: str | None = None) -> typer.Typer:
@@ -108,11 +111,28 @@ def report(sources: Sources, output: Destination = None) -> None:
 
 
 @app.command()
+def learn(
+    model: ModelFolder,
+    data: Annotated[str, Option(metavar="FOLDER", help="The new classes' images, in any layout of data.path.")],
+    output: Annotated[str, Option(metavar="NEW", help="A folder for the larger model. MODEL stays as it is.")],
+    assignments: Assignments = None,
+    weights: Weights = None,
+) -> None:
+    """Add classes to a saved model, without its old images."""
+    from grlora.config.files import parse_assignments
+
+    changes = parse_assignments(assignments or []) | {"data.path": data}
+    from grlora.cli.learning import learn_classes
+
+    learn_classes(model, changes | ({"model.weights": weights} if weights else {}), output)
+
+
+@app.command()
 def predict(
-    model: Annotated[str, Argument(help="A run's or a study's model folder.")],
+    model: ModelFolder,
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Images, or folders of them.")],
     task: Annotated[int | None, Option(metavar="N", help="The images' task, for a small net.")] = None,
-    weights: Annotated[str | None, Option(metavar="FILE", help="A local copy of the backbone's weights.")] = None,
+    weights: Weights = None,
 ) -> None:
     """Print path, label and confidence as CSV."""
     from grlora.cli.predicting import print_predictions
@@ -147,7 +167,9 @@ def _run(command: typer.Typer, arguments: list[str] | None = None) -> None:
         print(f"Error: {redact(str(error))}", file=sys.stderr)
         sys.exit(2)
     except (DivergedError, OSError) as error:
-        print(f"Error: {explain(error)}", file=sys.stderr)
+        is_full = isinstance(error, OSError) and error.errno in DISK_FULL
+        advice = ". Make room, and the same command continues from here." if is_full else ""
+        print(f"Error: {explain(error)}{advice}", file=sys.stderr)
         sys.exit(1)
 
 

@@ -1,7 +1,9 @@
 """Live bars on a terminal, and plain lines anywhere else."""
 
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -81,6 +83,16 @@ class Display:
             self._bars.update(self._parts[label], completed=share)
         if not self._console.is_terminal and now - self._said > QUIET_SECONDS:
             self.say(f"{done / total:.0%} done")
+
+
+@contextmanager
+def resumable(title: str) -> Iterator[Display]:
+    try:
+        with Display(title) as display:
+            yield display
+    except KeyboardInterrupt:
+        print("Stopped. The same command continues from here.", file=sys.stderr)
+        sys.exit(130)
 
 
 def show_table(header: Sequence[str], lines: Sequence[Sequence[Any]], labels: int = 1) -> None:

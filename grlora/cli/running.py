@@ -1,38 +1,27 @@
 """The commands that train."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from grlora.cli.display import Display, duration, shortened, show_summary, show_table
+from grlora.cli.display import duration, resumable, shortened, show_summary, show_table
 from grlora.config import Config
 from grlora.loop.result import flat_metrics
-from grlora.settings import DEFAULT_PRESET, check, short_hash, single_config
+from grlora.settings import DEFAULT_PRESET, check, single_config
 from grlora.storage import Folder
-from grlora.study.cluster import Allocation, Placement, allocate, local_nodes
+from grlora.study.allocation import Allocation, Placement, allocate, local_nodes
 from grlora.study.definition import load_definition
 from grlora.study.estimate import Estimator
 from grlora.study.plan import Plan
 from grlora.study.runner import Ending, allocation_for, run_once, run_study
+from grlora.text import short_hash
 
 MOST_LISTED = 100
 
 
 def _default_output(name: str, preset: str, settings: dict[str, Any]) -> str:
     return f"runs/{name}-{preset}" + (f"-{short_hash(repr(sorted(settings.items())))[:6]}" if settings else "")
-
-
-@contextmanager
-def _resumable(title: str) -> Iterator[Display]:
-    try:
-        with Display(title) as display:
-            yield display
-    except KeyboardInterrupt:
-        print("Stopped. The same command continues from here.", file=sys.stderr)
-        sys.exit(130)
 
 
 def _show_files(folder: Folder, names: list[str], ending: Ending) -> None:
@@ -93,7 +82,7 @@ def study(
     if dry_run:
         _dry_run(Plan(definition, Folder.at(output)), placement)
         return
-    with _resumable(f"{definition.name} on {definition.preset}") as display:
+    with resumable(f"{definition.name} on {definition.preset}") as display:
         ending = run_study(definition, output, placement, display)
     show_summary(ending.outcome)
     _show_files(Folder.at(output), ["report.html", "tables", "results.parquet", "best.yaml", "model"], ending)
@@ -117,7 +106,7 @@ def train(
         )
         return
     output, name = output or _default_output(config.method, preset, settings), f"{config.method} on {preset}"
-    with _resumable(name) as display:
+    with resumable(name) as display:
         ending = run_once(config, name, output, placement, display)
     metrics = flat_metrics(ending.outcome)
     shown = ("val_last", "test_last", "test_average", "test_bwt", "test_omega_new", "passes_per_image", "seconds_total")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
-from grlora.errors import InputError, unknown
+from grlora.errors import InputError, redact, unknown
 
 Count = Annotated[int, Field(ge=1, le=10**7)]
 Positive = Annotated[float, Field(gt=0)]
@@ -30,12 +30,19 @@ class Section(BaseModel):
             raise ValueError("Input should not be true or false")
         return value
 
+    @field_validator("path", "weights", check_fields=False)
+    @classmethod
+    def _refuse_credentials(cls, location: str | None) -> str | None:
+        if location and redact(location) != location:
+            raise ValueError("Settings are published, so give credentials in the environment (AWS_ACCESS_KEY_ID)")
+        return location
+
 
 class Data(Section):
     source: Literal[
         "digits", "folder", "cifar100", "mnist", "imagenet-r", "imagenet-a", "cub200", "mini-imagenet", "mixture"
     ] = setting("digits", "The data set. It decides what happens when `data.path` is not given.")
-    path: str | None = setting(None, "A folder of class folders or of Parquet files.", min_length=1)
+    path: str | None = setting(None, "Class folders, Parquet files or a CSV file; or an `s3://` URI.", min_length=1)
     stream: Literal["split", "permuted", "superclass", "datasets"] = setting(
         "split", "A task is a group of classes, a pixel permutation, a CIFAR-100 superclass or a data set."
     )
@@ -63,7 +70,7 @@ class Model(Section):
     name: str = setting(
         "vit_tiny_patch16_224.augreg_in21k_ft_in1k", "A timm ViT, or `mlp`, `alexnet`, `lenet` or `resnet18`."
     )
-    weights: str = setting("pretrained", "`pretrained`, `random`, or the path of a safetensors file.")
+    weights: str = setting("pretrained", "`pretrained`, `random`, or the path or URI of a safetensors file.")
     image_size: int = setting(224, "The side of the network's input, in pixels.", ge=2, le=2048)
     channels: int = setting(3, "1 reads images as grey, 3 as RGB.", ge=1, le=3)
     mean: float | list[float] = setting(0.5, "Subtracted from pixels in [0, 1]; one value, or one a channel.")
@@ -203,7 +210,8 @@ class Config(Section):
             problem = error.errors()[0]
             key = next(key for key in values if problem["loc"][: key.count(".") + 1] == tuple(key.split(".")))
             reason = problem["msg"].removeprefix("Value error, ")
-            raise InputError(f"{key}={reprlib.repr(values[key])}: {reason}. ({FIELDS[key].description})") from None
+            value = redact(values[key]) if isinstance(values[key], str) else values[key]
+            raise InputError(f"{key}={reprlib.repr(value)}: {reason}. ({FIELDS[key].description})") from None
 
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump())

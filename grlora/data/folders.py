@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from grlora.data.catalog import Catalog, Samples, digest
-from grlora.errors import InputError
+from grlora.errors import InputError, listed
 
-IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+IMAGE_SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read these, and they must not be skipped in silence.
 SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
@@ -39,26 +40,14 @@ def file_samples(files: Sequence[Path], labels: Sequence[int]) -> Samples:
     return Samples.of(labels, digests, lambda rows: [files[row] for row in rows])
 
 
-def read_folders(root: Path) -> Catalog:
-    inside = _subfolders(root)
-    roots = {SPLIT_NAMES[folder.name.lower()]: folder for folder in inside if folder.name.lower() in SPLIT_NAMES}
-    if "train" not in roots:
-        roots = {"train": root}
-    found = {
-        split: {folder.name: files for folder in _subfolders(parent) if (files := image_files(folder))}
-        for split, parent in roots.items()
-    }
-    names = list(found["train"])
-    if not names:
-        raise InputError(
-            f"Found no images in class folders under {roots['train']}. "
-            "Lay the data out as <class>/<image> or {train,test}/<class>/<image>, or as Parquet files."
-        )
+def catalog_of(found: dict[str, dict[str, list[Path]]], origin: Path) -> Catalog:
+    """From each split's files, by class."""
+    names = sorted(found["train"])
     for split, classes in found.items():
         if differing := sorted(set(classes) ^ set(names)):
             raise InputError(
-                f"{roots['train']} and {roots[split]} must hold the same classes, "
-                f"but only one has images of: {', '.join(differing[:10])}."
+                f"The train and {split} splits of {origin} must hold the same classes, "
+                f"but only one has images of: {listed(differing)}."
             )
     splits = {
         split: file_samples(
@@ -68,3 +57,20 @@ def read_folders(root: Path) -> Catalog:
         for split, classes in found.items()
     }
     return Catalog.from_splits(names, splits)
+
+
+def read_folders(root: Path) -> Catalog:
+    inside = _subfolders(root)
+    roots = {SPLIT_NAMES[folder.name.lower()]: folder for folder in inside if folder.name.lower() in SPLIT_NAMES}
+    if "train" not in roots:
+        roots = {"train": root}
+    found = {
+        split: {folder.name: files for folder in _subfolders(parent) if (files := image_files(folder))}
+        for split, parent in roots.items()
+    }
+    if not found["train"]:
+        raise InputError(
+            f"Found no images in class folders under {roots['train']}. Lay the data out as <class>/<image> or "
+            "{train,test}/<class>/<image>, or give Parquet files or a CSV file's own path."
+        )
+    return catalog_of(found, root)

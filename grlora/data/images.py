@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,8 +15,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from grlora import distributed
 from grlora.data.catalog import Encoded, Samples
-from grlora.data.decode import Decoded, collate, decode
+from grlora.data.decode import Decoded, collate, decode, fault
 from grlora.data.views import Pixels, Views
+from grlora.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,6 +25,9 @@ R = TypeVar("R")
 # Small batches are prepared together, up to so many values, to spread the cost of each call.
 CHUNK_VALUES = 2**20
 MOST_DECODERS = 14
+MOST_NAMED = 50
+
+_readable: set[int] = set()  # Digests, so that a study checks each image once.
 
 
 def prefetched(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -107,6 +112,24 @@ class PixelStore:
         return loader
 
 
+def require_readable(stores: Iterable[PixelStore]) -> None:
+    """Name all the unreadable images at once."""
+    faults: list[str] = []
+    for part in (part for store in dict.fromkeys(stores) for part in store.parts):
+        samples = part[np.array([digest not in _readable for digest in part.digests.tolist()])]
+        images = samples.fetch() if len(samples) else []
+        batches = (images[start : start + 64] for start in range(0, len(images), 64))
+        causes = [cause for batch in prefetched(lambda batch: list(map(fault, batch)), batches) for cause in batch]
+        for image, row, digest, cause in zip(images, samples.rows, samples.digests.tolist(), causes, strict=True):
+            if cause:
+                faults.append(f"  {image if isinstance(image, Path) else f'row {row + 1} of its split'}: {cause}")
+            else:
+                _readable.add(digest)
+    if faults:
+        heading = f"{len(faults):,} image(s) cannot be read. Repair, convert or remove them:"
+        raise InputError("\n".join([heading, *sorted(faults)[:MOST_NAMED]]))
+
+
 @dataclass(frozen=True)
 class Images:
     store: PixelStore
@@ -125,7 +148,12 @@ class Images:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def batches(self, batches: Sequence[np.ndarray], noise: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(
+        self,
+        batches: Sequence[np.ndarray],
+        noise: Tensor | None = None,
+        prepare: Callable[[Tensor], Tensor] | None = None,
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """The inputs and labels at each array of indices; augmented, given a row of noise for each image."""
         if not batches:
             return
@@ -141,7 +169,7 @@ class Images:
             inputs = views(pixels, None if noise is None else noise[indices])
             if self.permutations is not None:
                 inputs = permute(inputs, self.permutations[indices // stored] if copies > 1 else self.permutations)
-            sizes = [len(batch) for batch in group]
+            inputs, sizes = prepare(inputs) if prepare else inputs, [len(batch) for batch in group]
             yield from zip(inputs.split(sizes), self.labels[indices].split(sizes), strict=True)
 
     def split(self, batch_size: int) -> list[np.ndarray]:

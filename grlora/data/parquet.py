@@ -25,7 +25,7 @@ def _column(schema: pa.Schema, candidates: Sequence[str], root: Path) -> str:
 
 
 def _split_of(file: Path, root: Path) -> str:
-    words = re.split(r"[^a-z]+", str(file.relative_to(root)).lower())
+    words = re.split(r"[^a-z]+", str(file.relative_to(root)).lower())  # A file given alone has none, and is split.
     return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "train")
 
 

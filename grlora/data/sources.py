@@ -1,6 +1,7 @@
 """Find a data set: at a path, inside scikit-learn, or by download."""
 
-import os
+import re
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
+from grlora.cache import cache_folder, local_path
 from grlora.config.schema import Data
 from grlora.data.catalog import Catalog, Samples, digest
 from grlora.data.folders import read_folders, visible_files
+from grlora.data.listing import listed_files, read_listing
 from grlora.data.parquet import read_parquet
 from grlora.errors import InputError
 
@@ -50,8 +53,7 @@ def _digits() -> Catalog:
 def _download(source: str) -> Catalog:
     from torchvision import datasets
 
-    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "grlora").expanduser()
-    cache.mkdir(parents=True, exist_ok=True)
+    cache = cache_folder()
     reader = {"cifar100": datasets.CIFAR100, "mnist": datasets.MNIST}[source]
     try:
         with FileLock(cache / f"{source}.lock"):  # One download for all the trials on a node.
@@ -62,28 +64,51 @@ def _download(source: str) -> Catalog:
     return Catalog(names, *(_array_samples(np.asarray(part.data), np.asarray(part.targets)) for part in (train, test)))
 
 
+def _is_listing(path: Path) -> bool:
+    return path.suffix.lower() == ".csv" and not path.is_dir()
+
+
 @lru_cache(8)
 def _read(root: Path, files: tuple[tuple[Path, int, int], ...]) -> Catalog:
     """`files` holds sizes and times, so that a changed file is read again."""
+    if _is_listing(root):
+        return read_listing(root)
     tables = [file for file, _, _ in files if file.suffix.lower() == ".parquet"]
     return read_parquet(root, tables) if tables else read_folders(root)
 
 
+def _files(root: Path) -> Iterable[Path]:
+    if root.is_dir():
+        return visible_files(root)
+    if _is_listing(root):
+        return [root, *listed_files(root)]
+    if root.suffix.lower() != ".parquet":
+        raise InputError(f"{root} must be a folder, a .csv file or a .parquet file.")
+    return [root]
+
+
 def read_path(root: Path, source: str = "folder") -> Catalog:
-    if not root.is_dir():
-        raise _missing(source, f"There is no folder {root}.")
+    if not root.exists():
+        raise _missing(source, f"There is nothing at {root}.")
     try:
-        stats = ((file, file.stat()) for file in visible_files(root))
+        stats = ((file, file.stat()) for file in _files(root))
         return _read(root, tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in stats))
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"Cannot read the data in {root}: {error}") from None
+
+
+def _located(location: str) -> Path:
+    if remote_listing := re.fullmatch(r"(?i)(.+://[^?]+)/([^/?]+\.csv)(\?.*)?", location):
+        folder, name, options = remote_listing.groups("")
+        return local_path(folder + options) / name  # Its images lie beside it.
+    return local_path(location)
 
 
 def catalogs(data: Data) -> list[Catalog]:
     """The stream's data sets: one, or one for each task."""
     if data.path is not None:
         parts = data.datasets if data.stream == "datasets" else [""]
-        return [read_path(Path(data.path, part), data.source) for part in parts]
+        return [read_path(_located(data.path) / part, data.source) for part in parts]
     if data.source == "digits":
         return [_digits()]
     if data.source in ("cifar100", "mnist"):

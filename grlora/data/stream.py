@@ -15,7 +15,7 @@ from grlora.data.images import Images, PixelStore
 from grlora.data.sources import catalogs
 from grlora.data.superclasses import SUPERCLASSES, TASK_ORDERS
 from grlora.data.views import Views
-from grlora.errors import InputError, unknown
+from grlora.errors import InputError, listed, unknown
 
 
 def decoded_budget(device: torch.device) -> int:
@@ -147,7 +147,8 @@ def _splits(data: Data, catalog: Catalog) -> dict[str, Samples]:
     elif data.val_per_class:
         if not data.train_per_class:
             raise InputError("data.val_per_class takes the images after data.train_per_class. Set both, or neither.")
-        splits["val"] = catalog.train.per_class(data.train_per_class, data.train_per_class + data.val_per_class)
+        later = catalog.train.per_class(data.train_per_class, data.train_per_class + data.val_per_class)
+        splits["val"] = later[~np.isin(later.digests, splits["train"].digests)]
     elif data.validation:
         splits["train"], splits["val"] = splits["train"].hold_out(data.validation)
     return splits
@@ -164,8 +165,19 @@ def _images(samples: Samples, classes: list[int], first: int, views: Views, budg
     )
 
 
-def build_stream(config: Config, device: torch.device) -> list[Task]:
-    """The tasks. No image is read until a batch is asked for."""
+def _require_images(info: TaskInfo, images: dict[str, Images]) -> None:
+    present = set(images["train"].labels.tolist())
+    if absent := [name for place, name in enumerate(info.class_names, info.first) if place not in present]:
+        raise InputError(f"No training image is left for {listed(absent)}: its images are also in other classes.")
+    for name, part in images.items():
+        if not len(part):
+            raise InputError(
+                f"Task {info.index + 1} ({listed(info.class_names)}) has no {name} images. Its classes need more."
+            )
+
+
+def build_stream(config: Config, device: torch.device, earlier: Sequence[TaskInfo] = ()) -> list[Task]:
+    """The tasks, numbered to follow `earlier`. No image is read until a batch is asked for."""
     views, data = Views(config, device), config.data
     plan = [(catalog, _splits(data, catalog), _task_classes(config, catalog)) for catalog in catalogs(data)]
     count = sum(len(groups) for _, _, groups in plan)
@@ -175,31 +187,22 @@ def build_stream(config: Config, device: torch.device) -> list[Task]:
     tasks: list[Task] = []
     for catalog, splits, groups in plan:
         for classes in groups:
-            first = tasks[-1].stop if tasks and not is_permuted else 0
-            info = TaskInfo(len(tasks), first, [catalog.class_names[label] for label in classes])
+            first = (tasks or earlier)[-1].stop if (tasks or earlier) and not is_permuted else 0
+            info = TaskInfo(len(earlier) + len(tasks), first, [catalog.class_names[label] for label in classes])
             if not (is_permuted and tasks):  # Permuted tasks share their pixels.
+                budget = decoded_budget(device)
                 images = {
                     name: _images(
-                        samples,
-                        classes,
-                        first,
-                        views,
-                        decoded_budget(device) // (1 if name == "train" else count),
-                        name == "train",
+                        samples, classes, first, views, budget // (1 if name == "train" else count), name == "train"
                     )
                     for name, samples in splits.items()
                 }
+                _require_images(info, images)
             if is_permuted:
                 permutation = info.permutation(config)
                 images = {
                     name: Images(part.store, part.labels, permutation.to(device)) for name, part in images.items()
                 }
-            for name, part in images.items():
-                if not len(part):
-                    raise InputError(
-                        f"Task {info.index + 1} ({', '.join(info.class_names[:5])}) has no {name} images. "
-                        "Its classes need more images."
-                    )
             tasks.append(
                 Task(info.index, first, info.class_names, classes, images["train"], images["test"], images.get("val"))
             )

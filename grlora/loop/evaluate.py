@@ -29,7 +29,7 @@ def evaluate(method: Method, heads: Sequence[Head], tasks: Sequence[Task], split
     ]
 
 
-def accuracies_unaligned(method: Method, tasks: Sequence[Task]) -> list[float]:
-    """Test accuracy on tasks that are not learnt yet, for forward transfer."""
-    (counts,) = evaluate(method, [Head(method.config, {})], tasks, "test")
+def accuracies(method: Method, head: Head, tasks: Sequence[Task]) -> list[float]:
+    """On each task's test images."""
+    (counts,) = evaluate(method, [head], tasks, "test")
     return [100 * correct / images for correct, images in zip(counts["correct"], counts["images"], strict=True)]

@@ -64,7 +64,7 @@ def epoch_batches(method: Method, task: Task, epoch: int) -> Iterator[tuple[Tens
         noise = torch.from_numpy(random.random((count, NOISE_COLUMNS), np.float32)).to(method.device, non_blocking=True)
     # A worker with no image must still take part in the reduction, so it runs one at no weight.
     parts = [batch[rank::workers] if rank < len(batch) else batch[:1] for batch in batches]
-    for batch, (inputs, labels) in zip(batches, task.train.batches(parts, noise), strict=True):
+    for batch, (inputs, labels) in zip(batches, task.train.batches(parts, noise, method.prepare), strict=True):
         yield inputs, labels, len(range(rank, len(batch), workers)) * workers / len(batch)
 
 

@@ -15,8 +15,9 @@ from grlora.loop.evaluate import evaluate
 from grlora.loop.meter import Meter
 from grlora.loop.result import FORMAT, build_result
 from grlora.methods.base import Head, Method
-from grlora.settings import head_identity, short_hash
+from grlora.settings import head_identity
 from grlora.storage import Folder
+from grlora.text import short_hash
 
 
 def head_key(config: Config) -> str:

@@ -11,13 +11,14 @@ from grlora.checkpoints import Checkpoints, Saved, pack, unpack
 from grlora.config import Config
 from grlora.data.stream import Task, build_stream
 from grlora.errors import DivergedError
-from grlora.loop.evaluate import accuracies_unaligned
+from grlora.loop.evaluate import accuracies
 from grlora.loop.fit import UNTRAINED, Progress, fit
 from grlora.loop.head_stage import HeadStage
 from grlora.loop.meter import Meter
 from grlora.loop.result import environment
 from grlora.methods import Method, method_class
-from grlora.methods.base import Outcome
+from grlora.methods.base import Head, Outcome
+from grlora.models import Tensors
 from grlora.storage import Folder
 
 
@@ -35,9 +36,9 @@ def learn_task(method: Method, task: Task, stream: Sequence[Task]) -> Generator[
     facts: dict[str, Any] = {"before": None, "untrained": [None] * len(stream)}
     fitted, (record, layers) = UNTRAINED, Outcome({}, {})
     with Meter(method.device) as meter:
-        if method.needs_task:
+        if method.needs_task and method.is_sequential:  # For forward transfer.
             with meter.phase("evaluate"):
-                facts["untrained"] = accuracies_unaligned(method, [task] if task.index else stream)
+                facts["untrained"] = accuracies(method, Head(method.config, {}), [task] if task.index else stream)
                 facts["before"] = facts["untrained"][0]
         if lesson := method.lesson(task, stream):
             torch.manual_seed(task.torch_seed(method.config.seed, "dropout", distributed.rank()))
@@ -52,6 +53,24 @@ def learn_task(method: Method, task: Task, stream: Sequence[Task]) -> Generator[
     return pack(record), facts | {"environment": environment(method.device)}
 
 
+def _absorb(method: Method, task: Task, content: bytes) -> Tensors:
+    record = {name: tensor.to(method.device) for name, tensor in unpack(content).items()}
+    method.absorb(task, record)
+    return record
+
+
+def learn(method: Method, task: Task, stream: Sequence[Task]) -> dict[str, Any]:
+    """Take the method past `task` without a folder. Returns the facts about the training."""
+    steps = learn_task(method, task, stream)
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        content, facts = end.value
+    _absorb(method, task, content)
+    return dict(facts)
+
+
 def advance(
     method: Method, task: Task, stream: Sequence[Task], checkpoints: Checkpoints, trained: list[dict[str, Any]]
 ) -> Generator[Progress, None, bool]:
@@ -64,8 +83,7 @@ def advance(
         saved = distributed.from_first(partial(checkpoints.save, task.index, content, facts, parent))
     if task.train.store is not stream[-1].train.store:
         task.train.store.release()
-    record = unpack(saved[0])
-    method.absorb(task, {name: tensor.to(method.device) for name, tensor in record.items()})
+    record = _absorb(method, task, saved[0])
     replaced = sum(tensor.nbytes for name, tensor in record.items() if name.startswith(method.replaced))
     trained.append(saved[1] | {"bytes": len(saved[0]), "lasting_bytes": len(saved[0]) - replaced})
     return is_new

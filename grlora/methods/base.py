@@ -52,6 +52,7 @@ class Method(ABC):
     family: ClassVar[str]  # Presets can hold values for a whole family.
     defaults: ClassVar[dict[str, Any]] = {}
     needs_task: ClassVar[bool] = False  # Whether it is evaluated task by task, with the task given.
+    is_sequential: ClassVar[bool] = True  # Whether it learns each task as it arrives.
     keeps_images: ClassVar[bool] = False  # Whether it trains on earlier tasks' images.
     # The names, by their start, that each record replaces. A saved model keeps only the last task's.
     replaced: ClassVar[tuple[str, ...]] = ()
@@ -63,6 +64,8 @@ class Method(ABC):
     def reads(cls, config: Config) -> set[str]:
         """The settings that can change a run with this config."""
         keys = {"method", "seed"} | data_keys(config.data) | keys_of("model", "augment", "eval", "train")
+        if not cls.is_sequential:
+            keys.remove("eval.every")
         if config.train.optimizer != "sgd":
             keys.remove("train.momentum")
         if config.train.schedule != "plateau":
@@ -78,7 +81,7 @@ class Method(ABC):
 
     @classmethod
     def is_evaluated(cls, config: Config, done: int, tasks: int) -> bool:
-        return done == tasks or (config.eval.every > 0 and done % config.eval.every == 0)
+        return done == tasks or (cls.is_sequential and config.eval.every > 0 and done % config.eval.every == 0)
 
     def lesson(self, task: Task, stream: Sequence[Task]) -> Task | None:
         """What is learnt at this point of the stream. With None, the task's record is empty."""
@@ -91,9 +94,13 @@ class Method(ABC):
     def learned(self) -> dict[str, Learned]:
         """What this task trains. With nothing, the task skips to `end_task`."""
 
+    def prepare(self, inputs: Tensor) -> Tensor:
+        """Work on each training image that no update affects, done for many batches at once."""
+        return inputs
+
     @abstractmethod
     def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        """The mean over a batch."""
+        """The mean over a batch of prepared inputs."""
 
     def adjust_gradients(self) -> None:  # noqa: B027
         """Called before each update, when the gradients are those of the whole batch."""

@@ -21,12 +21,12 @@ def _squared_gradients(layer: Layer, inputs: Tensor, pulls: Tensor) -> Tensor:
 
 
 class Ewc(SmallNetMethod):
-    """Each earlier task t adds λ/2 · Σ F_t (θ − θ_t)² to the loss.
+    """The loss gains λ/2 · Σ F (θ − θ*)², with θ* the weights before this task and F summed over the earlier ones.
 
-    The sum of those parabolas is one parabola, so only ΣF_t and ΣF_t·θ_t are kept.
+    That is Huszár's form (2018). A penalty for each task, as first published, counts the early ones repeatedly.
     """
 
-    replaced = (*SmallNetMethod.replaced, "ewc.")
+    replaced = (*SmallNetMethod.replaced, "fisher.")
 
     def __init__(self, config: Config, device: torch.device) -> None:
         super().__init__(config, device)
@@ -39,14 +39,14 @@ class Ewc(SmallNetMethod):
     def begin_task(self, task: Task) -> None:
         super().begin_task(task)
         self.layers = self.shared_layers(task)
+        self.anchors = [layer.weight.detach().clone() for layer in self.layers]
 
     @torch.no_grad()
     def adjust_gradients(self) -> None:
-        strength = self.config.ewc.weight
         for index, layer in enumerate(self.layers if self.sums else ()):
             assert layer.weight.grad is not None
-            layer.weight.grad.addcmul_(self.sums[f"ewc.fisher.{index}"], layer.weight, value=strength)
-            layer.weight.grad.sub_(self.sums[f"ewc.anchor.{index}"], alpha=strength)
+            moved = layer.weight - self.anchors[index]
+            layer.weight.grad.addcmul_(self.sums[f"fisher.{index}"], moved, value=self.config.ewc.weight)
 
     def fisher(self, task: Task) -> list[Tensor]:
         """Each layer's diagonal Fisher information, with the expectation over labels taken exactly."""
@@ -63,12 +63,10 @@ class Ewc(SmallNetMethod):
         return [total / len(images) for total in sums]
 
     def end_task(self, task: Task) -> Outcome:
-        added = {}
-        for index, (layer, fisher) in enumerate(zip(self.layers, self.fisher(task), strict=True)):
-            added |= {f"ewc.fisher.{index}": fisher, f"ewc.anchor.{index}": fisher * layer.weight.detach()}
+        added = {f"fisher.{index}": fisher for index, fisher in enumerate(self.fisher(task))}
         record = {name: tensor + self.sums.get(name, 0) for name, tensor in added.items()}
         return Outcome(record | super().end_task(task).record, {})
 
     def absorb(self, task: TaskInfo, record: Tensors) -> None:
         super().absorb(task, record)
-        self.sums = {name: tensor for name, tensor in record.items() if name.startswith("ewc.")}
+        self.sums = {name: tensor for name, tensor in record.items() if name.startswith("fisher.")}

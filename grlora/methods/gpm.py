@@ -34,12 +34,26 @@ def overridden(layers: Sequence[Layer], overrides: Sequence[Callable[[Tensor], T
 class ProjectedMethod(SmallNetMethod):
     """After the first task, each shared layer's gradient is projected."""
 
+    projects_pixels = False
+
     def constrain(self, task: Task, projections: Sequence[Callable[[Tensor], Tensor]]) -> None:
         self.layers = self.shared_layers(task)
         self.constraints = [Constraint(*each) for each in zip(self.layers, projections, strict=True)]
+        self.projects_pixels = task.index > 0 and not self.layers[0].kernel
         if task.index:
             for constraint in self.constraints:
                 constraint.layer.override = constraint
+
+    def prepare(self, inputs: Tensor) -> Tensor:
+        """An MLP's first layer projects the pixels themselves, which takes half the time in bulk."""
+        if not self.projects_pixels:
+            return inputs
+        return torch.stack([inputs.flatten(1), self.constraints[0].project(inputs.flatten(1))], dim=1)
+
+    def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        if self.projects_pixels:
+            inputs, self.constraints[0].projected = inputs.unbind(1)
+        return self.plain_loss(inputs, labels)
 
     def learned(self) -> dict[str, Learned]:
         learned = super().learned()

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from grlora.config import Config
 from grlora.data.stream import Task, TaskInfo
 from grlora.methods.base import Method
 from grlora.methods.sequential_lora import SequentialLora
@@ -13,15 +12,8 @@ from grlora.models import Tensors
 class Joint(Method):
     """Nothing is learnt or evaluated until the last task has arrived."""
 
+    is_sequential = False
     keeps_images = True
-
-    @classmethod
-    def reads(cls, config: Config) -> set[str]:
-        return super().reads(config) - {"eval.every"}
-
-    @classmethod
-    def is_evaluated(cls, config: Config, done: int, tasks: int) -> bool:
-        return done == tasks
 
     def lesson(self, task: Task, stream: Sequence[Task]) -> Task | None:
         self.stream = stream

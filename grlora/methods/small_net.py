@@ -30,6 +30,7 @@ class SmallNetMethod(Method):
         self.shares_head = config.data.stream == "permuted"
         self.net = nn.ModuleDict({"body": self.new_body(config.seed)})
         self.tasks: list[TaskInfo] = []
+        self.heads: list[nn.Module] = []  # Those that train beside the task's own.
 
     def new_body(self, seed: int) -> nn.Module:
         model = self.config.model
@@ -82,9 +83,9 @@ class SmallNetMethod(Method):
                     module.requires_grad_(False)
 
     def trained(self) -> dict[str, Tensor]:
-        """The parts of the net that this task may change, by their names in it."""
-        active = set(self.active.parameters())
-        return {name: tensor for name, tensor in self.net.named_parameters() if tensor in active}
+        """The parts that this task may change, by name. Sorted, because workers make them in different orders."""
+        used = {tensor for part in (self.active, *self.heads) for tensor in part.parameters()}
+        return {name: tensor for name, tensor in sorted(self.net.named_parameters()) if tensor in used}
 
     def learned(self) -> dict[str, Learned]:
         lr = self.config.train.lr
@@ -94,7 +95,9 @@ class SmallNetMethod(Method):
         return self.plain_loss(inputs, labels)
 
     def plain_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(self.active(inputs), labels - self.task.first if self.task.first else labels)
+        for module in self.active:  # Calling the modules themselves would add a twentieth to an MLP's step.
+            inputs = module.forward(inputs)
+        return F.cross_entropy(inputs, labels - self.task.first if self.task.first else labels)
 
     def validation_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """The cross-entropy alone, without dropout."""
@@ -151,10 +154,6 @@ class MixedTaskMethod(SmallNetMethod):
         self.heads = [self.head(task) for task in owners]
         task_of_class = torch.tensor([task.index for task in owners for _ in task.class_names], device=self.device)
         self._is_foreign = task_of_class[:, None] != task_of_class
-
-    def trained(self) -> dict[str, Tensor]:
-        used = {*self.net["body"].parameters(), *(head.weight for head in self.heads)}
-        return {name: tensor for name, tensor in self.net.named_parameters() if tensor in used}
 
     def losses(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """One for each image."""

@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from grlora.cache import local_path
 from grlora.config.schema import Model
 from grlora.errors import InputError, unknown
 
@@ -49,9 +50,9 @@ def weights_file(settings: Model) -> Path | None:
     if settings.weights == "random":
         return None
     if settings.weights != "pretrained":
-        if not Path(settings.weights).is_file():
+        if not (file := local_path(settings.weights)).is_file():
             raise InputError(f"model.weights={settings.weights} is not a file. Give a safetensors file.")
-        return Path(settings.weights)
+        return file
     repository = outline(settings.name, settings.image_size).pretrained_cfg.get("hf_hub_id")
     if not repository:
         raise InputError(f"timm has no pre-trained weights for {settings.name}. Set model.weights.")

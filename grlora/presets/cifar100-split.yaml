@@ -10,3 +10,4 @@ set:
   train: {epochs: 200, lr: 0.01, batch_size: 64, schedule: plateau}
   projector: {epsilon: 0.97, epsilon_step: 0.003, images: [24, 100, 100, 125, 125], zeta_conv: 0.95}
   eval.batch_size: 64
+  replay.images: 2000

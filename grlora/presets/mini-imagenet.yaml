@@ -11,3 +11,4 @@ set:
     # A shortcut follows its block's first convolution, and takes that one's count.
     images: [10, 10, 10, 10, 10, 10, 10, 10, 10, 50, 50, 50, 50, 100, 100, 100, 100, 100, 100, 100]
   eval.batch_size: 64
+  replay.images: 500

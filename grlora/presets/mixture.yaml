@@ -8,6 +8,7 @@ set:
     validation: 0.05
   model.image_size: 32
   train.epochs: 100
+  replay.images: 3000
   projector: {epsilon: 0.96, zeta: 0.9}
 methods:
   gpm:

@@ -14,9 +14,11 @@ class _ProjectedLinear(torch.autograd.Function):
     """x(W + W·V(S − I)Vᵀ)ᵀ. Projecting the few rows of x costs less than projecting W's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, project: Any, relaxed: list[Relaxation], *offsets: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.project, ctx.relaxed = project, [(part, x @ part.basis) for part in relaxed]
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, projected: Tensor, relaxed: list[Relaxation], *offsets: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(projected, weight)
+        ctx.relaxed = [(part, x @ part.basis) for part in relaxed]
         y = x.mm(weight.t())
         for part, coordinates in ctx.relaxed:
             y.addmm_(coordinates @ part.offset.T, part.image.T)
@@ -24,7 +26,7 @@ class _ProjectedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+        projected, weight = ctx.saved_tensors
         dx = dy.mm(weight) if ctx.needs_input_grad[0] else None
         doffsets = []
         for part, coordinates in ctx.relaxed:
@@ -32,7 +34,7 @@ class _ProjectedLinear(torch.autograd.Function):
             doffsets.append(pulled.T @ coordinates)
             if dx is not None:
                 dx.addmm_(pulled @ part.offset, part.basis.T)
-        return dx, dy.t().mm(ctx.project(x)), None, None, *doffsets
+        return dx, dy.t().mm(projected), None, None, *doffsets
 
 
 class Constraint:
@@ -41,6 +43,7 @@ class Constraint:
     def __init__(self, layer: Layer, project: Callable[[Tensor], Tensor]) -> None:
         self.layer, self.project = layer, project
         self.relaxations: list[Relaxation] = []
+        self.projected: Tensor | None = None  # The next call's inputs, if they have been projected already.
 
     @property
     def relaxed(self) -> list[Relaxation]:
@@ -52,12 +55,13 @@ class Constraint:
         return weight
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if not self.layer.kernel:
-            relaxed = self.relaxed
-            offsets = [part.offset for part in relaxed]
-            return _ProjectedLinear.apply(inputs, self.layer.weight, self.project, relaxed, *offsets)
+        layer, relaxed = self.layer, self.relaxed
+        projected, self.projected = self.projected, None
+        if not layer.kernel:
+            projected = self.project(inputs.detach()) if projected is None else projected
+            return _ProjectedLinear.apply(inputs, layer.weight, projected, relaxed, *[part.offset for part in relaxed])
         # A convolution has more patches than filters, so here the gradient is the cheaper one to project.
-        weight = self.layer.weight.view_as(self.layer.weight)
+        weight = layer.weight.view_as(layer.weight)
         if torch.is_grad_enabled():
             weight.register_hook(self.project)
-        return self.layer.output(inputs, self.with_relaxations(weight))
+        return layer.output(inputs, self.with_relaxations(weight))

@@ -1,25 +1,24 @@
-"""Start an embedded Ray on loopback, or join a cluster; and size the trials for it.
+"""Start an embedded Ray on loopback, or join a cluster.
 
 Ray reads some settings as it is imported, so nothing may import it before `ray_session` has begun.
 """
 
 import logging
-import math
 import os
 import secrets
 import signal
+import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
-
-from grlora.errors import InputError, redact
+import grlora
+from grlora.errors import InputError, explain
+from grlora.study.allocation import local_nodes
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -38,76 +37,23 @@ LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
-MOST_THREADS = 8
-SMALL_TRIALS_PER_GPU = 4
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where and how widely to run, as the user asked."""
-
-    workers: int = 1
-    gpus_per_worker: float | None = None
-    max_concurrent: int | None = None
-    address: str | None = None
-
-    def __post_init__(self) -> None:
-        gpus = self.gpus_per_worker
-        if gpus is not None and not 0 <= gpus <= 1:
-            raise InputError(f"--gpus-per-worker {gpus} must be from 0 to 1. For more GPUs, raise --workers.")
-
-    @property
-    def cluster(self) -> str | None:
-        address = self.address or os.environ.get("RAY_ADDRESS")
-        return None if address in ("", "local") else address
-
-
-@dataclass(frozen=True)
-class Allocation:
-    threads: int  # And CPUs, for each worker.
-    gpus: float  # For each worker.
-    concurrent: int
-
-    def __str__(self) -> str:
-        return f"{self.threads} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
-
-
-def local_cpus() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-
-
-def local_nodes(workers: int) -> list[dict[str, float]]:
-    return [{"CPU": max(local_cpus(), workers), "GPU": torch.cuda.device_count()}]
+SILENT: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+MOST_SCALED_NODES = 16  # Counted for a kind of node that the autoscaler may add without limit.
+CONNECT_SECONDS = 5
 
 
 def cluster_nodes() -> list[dict[str, float]]:
+    """The resources of the nodes that the cluster has; or, if it has an autoscaler, of those that it can have."""
     import ray
 
+    config = ray._private.state.state.get_cluster_config()
+    if config and config.node_group_configs:
+        return [
+            dict(group.resources)
+            for group in config.node_group_configs
+            for _ in range(MOST_SCALED_NODES if group.max_count < 0 else group.max_count)
+        ]
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-
-
-def allocate(
-    placement: Placement, nodes: list[dict[str, float]], workers: int, is_small: bool, is_timed: bool = False
-) -> Allocation:
-    """Refuses what could never be scheduled, because Ray would wait for it for ever."""
-    gpus = placement.gpus_per_worker
-    if gpus is None:
-        shares = is_small and workers == 1 and not is_timed
-        gpus = (1 / SMALL_TRIALS_PER_GPU if shares else 1.0) if any(node.get("GPU") for node in nodes) else 0.0
-    usable = [node for node in nodes if node.get("CPU", 0) >= 1 and (node.get("GPU") or not gpus)]
-    slots = [
-        int(min(node["CPU"], node["GPU"] * math.floor(1 / gpus + 1e-9)) if gpus else node["CPU"]) for node in usable
-    ]
-    if sum(slots) < workers:
-        have = {kind: sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU")}
-        raise InputError(
-            f"A run needs {workers} worker(s) with 1 CPU and {gpus:g} GPU each, but there are {have['CPU']:g} CPUs "
-            f"and {have['GPU']:g} GPUs. Lower --workers or --gpus-per-worker."
-        )
-    concurrent = min(sum(slots) // workers, placement.max_concurrent or sum(slots))
-    threads = min(node["CPU"] // min(count, concurrent * workers) for node, count in zip(usable, slots, strict=True))
-    return Allocation(int(min(threads, MOST_THREADS)), gpus, 1 if is_timed else concurrent)
 
 
 def interrupt_on_signals() -> None:
@@ -122,6 +68,53 @@ def private_home(folder: Path) -> Path:
     return folder
 
 
+def _start(stack: ExitStack, workers: int) -> None:
+    import ray
+
+    home = private_home(Path(tempfile.mkdtemp(prefix="grlora-")))
+    reaper = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(home)]
+    stack.enter_context(subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True))
+    stack.callback(ray.shutdown)
+    users = {"HOME": str(Path.home())}  # Workers need the user's caches and credentials.
+    resources = {"num_cpus": int(local_nodes(workers)[0]["CPU"]), "object_store_memory": 2**28}
+    os.environ["HOME"] = str(home)
+    try:
+        ray.init("local", include_dashboard=False, runtime_env={"env_vars": users}, **resources, **SILENT)
+    finally:
+        os.environ.update(users)
+
+
+def _require_listening(address: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if "://" in address or not port.isdigit():
+        raise InputError(
+            f"The Ray address {address} must be auto, or the head's HOST:PORT, such as head:6379. "
+            "From outside the cluster, use `ray job submit`."
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(f"No Ray cluster answers at {address} ({error}). Check --address and RAY_ADDRESS.") from None
+
+
+def _join(stack: ExitStack, address: str) -> None:
+    if address != "auto":
+        _require_listening(address)
+    import ray
+
+    stack.callback(ray.shutdown)
+    try:
+        # Each node fetches the driver's own grlora, once.
+        ray.init(address, runtime_env={"py_modules": [grlora], "env_vars": QUIET}, **SILENT)
+    except ray.exceptions.AuthenticationError:
+        raise InputError(
+            f"The Ray cluster at {address} did not accept the token. Set RAY_AUTH_TOKEN to the cluster's."
+        ) from None
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise InputError(f"Cannot join the Ray cluster at {address}: {explain(error)}") from None
+
+
 @contextmanager
 def ray_session(address: str | None = None, workers: int = 1) -> Iterator[None]:
     """Ray for the length of the block: the cluster at `address`, or a new one that contacts only loopback."""
@@ -131,31 +124,10 @@ def ray_session(address: str | None = None, workers: int = 1) -> Iterator[None]:
     if address is None:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         os.environ["RAY_AUTH_MODE"] = "token"
-    import ray
-
-    quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
     with ExitStack() as stack:
-        stack.callback(ray.shutdown)
         if address:
-            try:
-                ray.init(address, **quiet)
-            except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-                raise InputError(redact(f"Cannot join the Ray cluster at {address}: {error}")) from None
+            _join(stack, address)
         else:
-            home = private_home(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grlora-"))))
-            users = {"env_vars": {"HOME": str(Path.home())}}  # Workers need the user's caches and credentials.
-            cpus = int(local_nodes(workers)[0]["CPU"])
-            os.environ["HOME"] = str(home)
-            try:
-                ray.init(
-                    "local",
-                    num_cpus=cpus,
-                    include_dashboard=False,
-                    object_store_memory=2**28,
-                    runtime_env=users,
-                    **quiet,
-                )
-            finally:
-                os.environ.update(users["env_vars"])
+            _start(stack, workers)
         interrupt_on_signals()
         yield

@@ -14,6 +14,7 @@ from grlora.config.files import load_preset, read_yaml, yaml_files
 from grlora.config.schema import flatten
 from grlora.errors import InputError, unknown
 from grlora.methods import method_class
+from grlora.models.small_nets import SMALL_NETS
 from grlora.settings import DEFAULT_PRESET
 
 MAX_ROWS = 10_000
@@ -151,8 +152,9 @@ def load_definition(
         raise InputError(f"{study}: 'when' must map presets or method families to parts of a study file.")
     untuned = {key: value for key, value in content.items() if key != "tuned"}
     base = _validated(Definition, untuned | dict(options), study)
-    method = method_class(Config.from_flat(load_preset(base.preset).settings | flatten(base.set) | settings))
-    for condition in (method.family, base.preset):
+    config = Config.from_flat(load_preset(base.preset).settings | flatten(base.set) | settings)
+    family = "small-net" if config.model.name in SMALL_NETS else method_class(config).family
+    for condition in (family, base.preset):
         content |= special.get(condition, {})
     tuned = content.pop("tuned", {})
     if not isinstance(tuned, dict):

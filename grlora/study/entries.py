@@ -45,4 +45,5 @@ def study_entry(record: Record, status: str, answer: str = "") -> Entry:
     definition = record.definition
     tags = {"folder": str(record.folder), "preset": definition.preset, "search": definition.search}
     tags["mlflow.note.content"] = "\n\n".join(filter(None, (definition.question, answer)))
-    return Entry(f"{definition.name} on {definition.preset}", status, tags=tags, files=(record.folder, PUBLISHED))
+    name, model = f"{definition.name} on {definition.preset}", record.folder / "model" if answer else None
+    return Entry(name, status, tags=tags, files=(record.folder, PUBLISHED), model=model)

@@ -13,6 +13,7 @@ import yaml
 
 from grlora.errors import InputError
 from grlora.loop.result import curve_points, flat_metrics
+from grlora.methods import method_class
 from grlora.settings import effective, require_same, resolve
 from grlora.storage import Folder
 from grlora.study.definition import WORKERS
@@ -115,6 +116,7 @@ class Record:
                     "variant": row.variant,
                     **{key: row.values.get(key, row.settings.get(key)) for key in self.keys},
                     "method": row.config.method,
+                    "keeps_images": method_class(row.config).keeps_images,
                     "seed": row.seed,
                     "stage": row.stage,
                     "trial": row.trial,

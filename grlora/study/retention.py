@@ -31,6 +31,6 @@ def discard_unneeded(record: Record) -> None:
             )
     kept = 0
     for rank, row in sorted(finished, key=lambda each: each[0]):
-        kept += row.result["metrics"]["stored_bytes"] if row.result else 0
+        kept += (trials / row.training).size()
         if rank and kept > record.definition.keep_gb * 1e9:
             (trials / row.training).delete()

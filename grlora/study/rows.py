@@ -1,7 +1,6 @@
 """A row is one setting on one seed. Rows that differ only in head settings share a training."""
 
 import itertools
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,11 +9,13 @@ from typing import Any
 import grlora
 from grlora.config import Config
 from grlora.errors import InputError
-from grlora.loop.result import flat_metrics
-from grlora.settings import check, effective, head_identity, reads, require_read, resolve, short_hash, training_identity
+from grlora.settings import check, effective, head_identity, reads, require_read, resolve, training_identity
 from grlora.study.definition import WORKERS, Definition, Range
+from grlora.text import setting_text, short_hash
 
 VALIDATION_SHARE = 0.1
+UNCHECKED: tuple[str, ...] = ("gms.", "align.", "routing.", "lms.", "replay.", "ewc.", "train.lr", "train.head_lr")
+UNCHECKED += ("projector.zeta", "projector.beta", "projector.gain")
 ENDED = ("finished", "pruned", "failed")
 
 
@@ -72,7 +73,7 @@ class Row:
 
     @property
     def val_last(self) -> float | None:
-        return flat_metrics(self.result).get("val_last") if self.result else None
+        return self.result["validation"]["metrics"]["last"] if self.result and self.result["validation"] else None
 
     @property
     def label(self) -> str:
@@ -85,7 +86,7 @@ class Row:
 
 
 def describe(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
+    return f"{value:.4g}" if isinstance(value, float) else setting_text(value)
 
 
 class RowMaker:
@@ -114,17 +115,7 @@ class RowMaker:
             raise InputError("Pruning needs evaluations before the last task. Raise eval.every above 0.")
         settings = effective(config)
         # Checks read the data, so they run once for each set of the settings that they depend on.
-        unchecked = (
-            "gms.",
-            "align.",
-            "routing.",
-            "lms.",
-            "train.lr",
-            "projector.zeta",
-            "projector.beta",
-            "projector.gain",
-        )
-        key = short_hash({name: value for name, value in settings.items() if not name.startswith(unchecked)})
+        key = short_hash({name: value for name, value in settings.items() if not name.startswith(UNCHECKED)})
         if key not in self._inputs:
             self._inputs[key] = check(config)
         return Row(

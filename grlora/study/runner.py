@@ -1,12 +1,13 @@
 """Run a study, or a single run, from its checks to its report."""
 
 from collections.abc import Generator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from grlora.config import Config
-from grlora.errors import explain
+from grlora.errors import InputError, explain
 from grlora.loop import Progress, Report, run_single
 from grlora.loop.head_stage import head_key
 from grlora.loop.single import claim
@@ -15,15 +16,8 @@ from grlora.models.pretrained import outline
 from grlora.models.small_nets import SMALL_NETS
 from grlora.settings import check, effective
 from grlora.storage import Folder
-from grlora.study.cluster import (
-    Allocation,
-    Placement,
-    allocate,
-    cluster_nodes,
-    interrupt_on_signals,
-    local_nodes,
-    ray_session,
-)
+from grlora.study.allocation import Allocation, Placement, allocate, local_nodes
+from grlora.study.cluster import cluster_nodes, interrupt_on_signals, ray_session
 from grlora.study.definition import Definition
 from grlora.study.entries import row_entry, run_entry, study_entry
 from grlora.study.files import STUDY, read_folder, write_report
@@ -32,6 +26,7 @@ from grlora.study.record import Record
 from grlora.study.retention import discard_unneeded, winner
 from grlora.study.schedule import Listener, Schedule
 from grlora.study.selection import ranked_settings, score
+from grlora.text import short_hash
 from grlora.tracking import PARENT, Tracker
 
 
@@ -56,17 +51,32 @@ def allocation_for(plan: Plan, placement: Placement, nodes: list[dict[str, float
     return allocate(placement, nodes or local_nodes(workers), workers, small, plan.definition.timed)
 
 
+def _lasting_folder(output: str) -> Folder:
+    folder = Folder.at(output)
+    if "/runtime_resources/working_dir_files/" in folder.path:
+        raise InputError(
+            f"{output} is in this Ray job's working folder, which Ray deletes. "
+            "Give --output the absolute path of a shared folder, or an s3:// URI."
+        )
+    return folder
+
+
 def _portable(output: str) -> str:
     return output if "://" in output else Folder.at(output).path
 
 
 def _run_trials(plan: Plan, output: str, placement: Placement, tracker: Tracker, listener: Listener) -> None:
     with ray_session(placement.cluster, plan.most_workers(placement.workers)):
+        from grlora.study.preflight import check_nodes
         from grlora.study.tune import run_trials
 
         allocation = allocation_for(plan, placement, cluster_nodes())
+        schedule = Schedule(plan, _portable(output), placement.workers, allocation, tracker, listener)
+        if placement.cluster:
+            distinct = {short_hash(row.inputs): row for row in plan.examples}
+            check_nodes([schedule.job([row]) | {"output": schedule.output} for row in distinct.values()])
         listener.say(f"Running up to {allocation.concurrent} at a time; each worker has {allocation}.")
-        run_trials(Schedule(plan, _portable(output), placement.workers, allocation, tracker, listener))
+        run_trials(schedule)
 
 
 def _conclude(record: Record) -> Any:
@@ -78,7 +88,7 @@ def _conclude(record: Record) -> Any:
         training, model = folder / "trials" / row.training, folder / "model"
         if training.has("checkpoints"):
             export_model(training, head_key(row.config), row.result, row.inputs["weights"], model)
-        elif model.has("model.json") and model.read_json("model.json")["config"] != model_config(row.result):
+        elif model.has("model.json") and model.read_json("model.json")["config"] != model_config(row.result["config"]):
             model.delete()  # It is an earlier winner's, and this one's checkpoints are gone.
     discard_unneeded(record)
     for outdated in ("tables", "figures"):
@@ -87,7 +97,7 @@ def _conclude(record: Record) -> Any:
 
 
 def run_study(definition: Definition, output: str, placement: Placement, listener: Listener) -> Ending:
-    folder = Folder.at(output)
+    folder = _lasting_folder(output)
     plan = Plan(definition, folder)
     if not placement.cluster:
         allocation_for(plan, placement)
@@ -124,23 +134,27 @@ def run_study(definition: Definition, output: str, placement: Placement, listene
     return Ending(summary, failures, tracking)
 
 
-def _single_events(config: Config, output: str, placement: Placement) -> Generator[Progress | Report, None, None]:
+def _single_events(
+    config: Config, output: str, placement: Placement, owner: str, inputs: dict[str, str]
+) -> Generator[Progress | Report, None, None]:
     if placement.workers == 1 and not placement.cluster:
         device = torch.device("cpu") if placement.gpus_per_worker == 0 else default_device()
         yield from run_single(config, Folder.at(output), device)
         return
     with ray_session(placement.cluster, placement.workers):
-        from grlora.trainer import distributed_events
+        from grlora.jobs import distributed_events
+        from grlora.study.preflight import check_nodes
 
         allocation = allocate(placement, cluster_nodes(), placement.workers, is_small=False)
-        job = {"configs": [effective(config)], "output": _portable(output), "is_single": True}
-        yield from distributed_events(
-            job | {"workers": placement.workers, "threads": allocation.threads, "gpus": allocation.gpus}
-        )
+        job = {"configs": [effective(config)], "output": _portable(output), "folder": None, "owner": owner}
+        job |= {"inputs": inputs, "workers": placement.workers, "threads": allocation.threads, "gpus": allocation.gpus}
+        if placement.cluster:
+            check_nodes([job])
+        yield from distributed_events(job)
 
 
 def run_once(config: Config, name: str, output: str, placement: Placement, listener: Listener) -> Ending:
-    folder = Folder.at(output)
+    folder = _lasting_folder(output)
     inputs = check(config)
     if not placement.cluster:
         allocate(placement, local_nodes(placement.workers), placement.workers, is_small=False)
@@ -149,11 +163,12 @@ def run_once(config: Config, name: str, output: str, placement: Placement, liste
         interrupt_on_signals()
 
         def entry(status: str) -> Any:
-            return run_entry(name, status, effective(config), result, {"folder": str(folder), "error": cause})
+            run = run_entry(name, status, effective(config), result, {"folder": str(folder), "error": cause})
+            return replace(run, model=folder / "model") if status == "finished" else run
 
         tracker = Tracker(owner, entry("running"))
         try:
-            for event in _single_events(config, output, placement):
+            for event in _single_events(config, output, placement, owner, inputs):
                 listener.progress(event.done, event.tasks, {})
                 if isinstance(event, Report):
                     result = event.results[0]

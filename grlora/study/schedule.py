@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from grlora.study.cluster import Allocation
+from grlora.study.allocation import Allocation
 from grlora.study.definition import WORKERS
 from grlora.study.entries import row_entry, study_entry
 from grlora.study.plan import Plan
@@ -59,19 +59,25 @@ class Schedule:
     def start_next(self, trial: str) -> dict[str, Any] | None:
         """The next job, as plain data, if one can start now."""
         busy = {each.rows[0].training for each in self.running.values()}
-        while not (free := [rows for rows in self.plan.pending() if rows[0].training not in busy]):
-            if self.plan.pending() or not self.plan.grow():
+        while not (pending := self.plan.pending()):
+            if not self.plan.grow():
                 return None
+        if not (free := [rows for rows in pending if rows[0].training not in busy]):
+            return None
         running = self.running[trial] = _Running(free[0])
         self._set_status(running.rows, "running")
-        self._left = len(self.plan.pending()) + self.plan.trainings_to_come()
+        self._left = len(pending) - 1 + self.plan.trainings_to_come()
         self._show()
+        return self.job(running.rows)
+
+    def job(self, rows: list[Row]) -> dict[str, Any]:
+        """Without `output`, whose credentials must stay out of Tune's files."""
         return {
-            "configs": [same[0].settings for same in running.heads],
-            "output": self.output,
-            "folder": f"trials/{running.rows[0].training}",
-            "is_single": False,
-            "workers": running.rows[0].values.get(WORKERS, self.workers),
+            "configs": [same[0].settings for same in grouped(rows, "run")],
+            "folder": f"trials/{rows[0].training}",
+            "owner": self.record.owner,
+            "inputs": rows[0].inputs,
+            "workers": rows[0].values.get(WORKERS, self.workers),
             "threads": self.allocation.threads,
             "gpus": self.allocation.gpus,
         }

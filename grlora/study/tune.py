@@ -1,9 +1,12 @@
 """Run a study's trainings as Ray Tune trials. The study decides what runs and what stops."""
 
 import json
+import os
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,10 +14,10 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from grlora.errors import explain
+from grlora.errors import DISK_FULL, explain
+from grlora.jobs import ATTEMPTS, distributed_events, job_events
 from grlora.loop import Report
 from grlora.study.cluster import interrupt_on_signals
-from grlora.trainer import ATTEMPTS, distributed_events, job_events
 
 if TYPE_CHECKING:
     from grlora.study.schedule import Schedule
@@ -28,18 +31,22 @@ class Training(tune.Trainable):
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         job = json.loads(config["job"])
-        if job["workers"] > 1:  # It only waits, and must leave every CPU to the workers.
-            return tune.PlacementGroupFactory([{"memory": 2**20}])
+        if job["workers"] > 1:  # It only waits, on the one node that cannot be lost, and leaves the CPUs to workers.
+            return tune.PlacementGroupFactory([{"node:__internal_head__": 0.001}])
         return tune.PlacementGroupFactory([{"CPU": job["threads"], "GPU": job["gpus"]}])
 
-    def setup(self, config: dict[str, Any]) -> None:
-        job = json.loads(config["job"])
+    def setup(self, config: dict[str, Any], output: str = "") -> None:
+        self.output = output
+        self._begin(config)
+
+    def _begin(self, config: dict[str, Any]) -> None:
+        job = json.loads(config["job"]) | {"output": self.output}
         device = torch.device("cuda:0" if job["gpus"] else "cpu")
         self.events = distributed_events(job) if job["workers"] > 1 else job_events(job, device)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
-        self.setup(new_config)
+        self._begin(new_config)
         return True
 
     def step(self) -> dict[str, Any]:
@@ -52,7 +59,7 @@ class Training(tune.Trainable):
             if event.done == event.tasks:
                 self.cleanup()
         except Exception as error:
-            return {"error": explain(error), "done": True}
+            return {"error": explain(error), "errno": getattr(error, "errno", None), "done": True}
         # As text, because Tune would otherwise copy and flatten every number in it.
         return {
             "share": event.done / event.tasks,
@@ -71,16 +78,30 @@ class _Unpickled:
         return {}
 
 
+class _StorageError(BaseException):
+    """Passes through Tune, which would take an Exception for one trial's fault."""
+
+
+@contextmanager
+def _recording() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _StorageError(error) from None
+
+
 class _Searcher(_Unpickled, Searcher):
     def __init__(self, schedule: "Schedule") -> None:
         super().__init__()
         self.schedule = schedule
 
+    @_recording()
     def suggest(self, trial_id: str) -> Any:
         interrupt_on_signals()
         job = self.schedule.start_next(trial_id)
         return {"job": json.dumps(job)} if job else None if self.schedule.running else Searcher.FINISHED
 
+    @_recording()
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         if error:
             self.schedule.end(trial_id, "failed", f"Its process died {ATTEMPTS} times, perhaps for lack of memory.")
@@ -93,6 +114,7 @@ class _Pruner(_Unpickled, FIFOScheduler):
         super().__init__()
         self.schedule = schedule
 
+    @_recording()
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         return self.CONTINUE if _deliver(self.schedule, trial.trial_id, result) else self.STOP
 
@@ -101,6 +123,8 @@ def _deliver(schedule: "Schedule", trial_id: str, result: dict[str, Any]) -> boo
     """Returns whether the trial is to go on."""
     if trial_id not in schedule.running:
         return False
+    if (code := result.get("errno")) in DISK_FULL:  # Every other trial would meet it too.
+        raise OSError(code, os.strerror(code), str(schedule.record.folder))
     if "error" in result:
         schedule.end(trial_id, "failed", result["error"])
     else:
@@ -115,8 +139,8 @@ def run_trials(schedule: "Schedule") -> None:
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
-        tune.Tuner(
-            Training,
+        tuner = tune.Tuner(
+            tune.with_parameters(Training, output=schedule.output),
             tune_config=tune.TuneConfig(
                 metric="training_iteration",  # Tune demands one of a searcher. Ours reads the rows instead.
                 mode="max",
@@ -133,4 +157,8 @@ def run_trials(schedule: "Schedule") -> None:
                 failure_config=tune.FailureConfig(max_failures=ATTEMPTS - 1),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
-        ).fit()
+        )
+        try:
+            tuner.fit()
+        except _StorageError as error:
+            raise error.args[0] from None

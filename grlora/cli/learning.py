@@ -1,0 +1,25 @@
+"""Add classes to a saved model."""
+
+from typing import Any
+
+from grlora.cli.display import resumable, shortened, show_table
+from grlora.errors import listed
+from grlora.loop.continuation import Added, add_classes
+from grlora.model import default_device, model_folder
+from grlora.storage import Folder
+
+
+def learn_classes(model: str, changes: dict[str, Any], output: str) -> None:
+    folder = Folder.at(output)
+    with resumable("Learning") as display:
+        for event in add_classes(model_folder(model), changes, folder, default_device()):
+            if isinstance(event, Added):
+                added = event
+            else:
+                display.progress(event.done, event.tasks, {})
+    lines = [
+        (listed(task.class_names), len(task.train), len(task.test), f"{accuracy:.2f}")
+        for task, accuracy in zip(added.tasks, added.accuracies, strict=True)
+    ]
+    show_table(["New classes", "Training images", "Test images", "Test accuracy"], lines)
+    print(f"\nModel:  {shortened(folder / 'model')}  ({added.classes} classes)")

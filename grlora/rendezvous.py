@@ -1,0 +1,45 @@
+"""Ray Train's torch backend, with a rendezvous port on the node's own address. Torch's binds every interface."""
+
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import ray
+import torch.distributed as dist
+from ray.train.torch import TorchConfig
+
+_listening: list[socket.socket] = []  # In the first worker, between the two steps.
+
+
+def _listen() -> tuple[str, int]:
+    address = ray.util.get_node_ip_address()
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    _listening.append(socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN))
+    return address, _listening[0].getsockname()[1]
+
+
+def _join(address: str, port: int, rank: int, workers: int, config: TorchConfig) -> None:
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # Fail, rather than hang, when a peer is lost.
+    timeout, listener = timedelta(seconds=config.timeout_s), None if rank else _listening.pop().detach()
+    store = dist.TCPStore(address, port, workers, rank == 0, timeout, master_listen_fd=listener)
+    dist.init_process_group(config.backend, store=store, rank=rank, world_size=workers, timeout=timeout)
+
+
+class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]
+    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
+        meeting, workers = worker_group.execute_single(0, _listen), len(worker_group)
+        ray.get(
+            [
+                worker_group.execute_single_async(rank, _join, *meeting, rank, workers, backend_config)
+                for rank in range(workers)
+            ]
+        )
+
+
+@dataclass
+class PrivateTorchConfig(TorchConfig):
+    @property
+    def backend_cls(self) -> Any:
+        return _Backend

@@ -1,0 +1,54 @@
+"""Before any training on a cluster, find what would make it hang or fail late."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from grlora.errors import InputError
+from grlora.jobs import require_in_sight
+from grlora.versions import library_versions
+
+
+def _on_each(nodes: Sequence[dict[str, Any]], work: Callable[[], Any]) -> Iterator[tuple[str, Any]]:
+    """Each node's address, and what `work` returned or raised there."""
+
+    def attempt() -> Any:
+        try:
+            return work()
+        except (InputError, ImportError) as error:
+            return error
+
+    task = ray.remote(num_cpus=0, max_calls=1)(attempt)
+    pinned = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
+    for node, answer in zip(nodes, [task.options(scheduling_strategy=each).remote() for each in pinned], strict=True):
+        try:
+            yield node["NodeManagerAddress"], ray.get(answer)
+        except (ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError):
+            continue  # It has left the cluster meanwhile.
+
+
+def _require_same_libraries(nodes: Sequence[dict[str, Any]]) -> None:
+    wanted = library_versions()
+    for address, found in _on_each(nodes, library_versions):
+        if isinstance(found, ImportError):
+            raise InputError(f"The node at {address} lacks a library ({found}). Install grlora on every node.")
+        if other := [f"{name} {found[name]}, not {wanted[name]}" for name in wanted if found[name] != wanted[name]]:
+            raise InputError(f"The node at {address} has {'; '.join(other)}. Install the driver's versions there.")
+
+
+def _require_all_in_sight(jobs: Sequence[Mapping[str, Any]]) -> None:
+    for job in jobs:
+        require_in_sight(job)
+
+
+def check_nodes(jobs: Sequence[Mapping[str, Any]]) -> None:
+    """This also has each node fetch the jobs' data and weights."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    _require_same_libraries(nodes)
+    working = [node for node in nodes if node["Resources"].get("CPU")]
+    for _, error in _on_each(working, partial(_require_all_in_sight, jobs)):
+        if error:
+            raise InputError(str(error))
