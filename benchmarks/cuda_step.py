@@ -62,11 +62,7 @@ def main(root: Path) -> None:
     settings = {"data.path": str(root), "data.tasks": 2, "data.order": "natural", "model.weights": "random"}
     settings |= {"train.epochs": 1, "lms.weight": 0} | given_settings(__doc__)
     epochs = {"plain fp32": baseline(root, resolve("imagenet-r", settings).model.name)}
-    for name, changes in {
-        "bf16": {},
-        "compiled": {"train.compile": True},
-        "compiled, streamed": {"train.compile": True},
-    }.items():
+    for name, changes in {"bf16": {}, "streamed": {}, "compiled": {"train.compile": True}}.items():
         method, task = at_second_task(resolve("imagenet-r", settings | changes), CUDA)
         if "streamed" in name:  # As a task too large for memory: every epoch decodes its files again.
             task.train.store.release()

@@ -9,3 +9,7 @@ variants:
   er: {method: er, train.epochs: 1, train.lr: [0.01, 0.03, 0.1]}
   joint: {method: joint, train.epochs: 1, train.lr: [0.01, 0.03]}
   a-gem: {method: a-gem, train.epochs: 1, train.lr: [0.01, 0.03, 0.1]}
+  ewc, longer: {method: ewc, train.lr: [0.01, 0.03], ewc.weight: [10, 30]}
+  joint, longer: {method: joint, train.lr: 0.01}
+  er, longer: {method: er, train.lr: 0.01}
+  owm, longer: {method: owm, train.lr: 0.01, owm.alpha: 0.03}

@@ -5,6 +5,7 @@ import errno
 import re
 from collections.abc import Iterable, Sequence
 
+ATTEMPTS = 4  # At one task, when its process dies.
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 

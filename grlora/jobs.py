@@ -22,7 +22,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from grlora import distributed
 from grlora.config import Config
-from grlora.errors import DivergedError, InputError
+from grlora.errors import ATTEMPTS, DivergedError, InputError
 from grlora.loop import Progress, Report, run, run_single
 from grlora.rendezvous import PrivateTorchConfig
 from grlora.settings import input_digests
@@ -30,7 +30,6 @@ from grlora.storage import Folder
 
 # Running again would only meet these again. Anything else may come from a lost worker.
 LASTING_ERRORS = (InputError, DivergedError, MemoryError, torch.OutOfMemoryError, OSError)
-ATTEMPTS = 4
 
 
 def require_in_sight(job: Mapping[str, Any]) -> None:

@@ -39,7 +39,7 @@ RETRY_SECONDS = 5
 KIND = {"mlflow.experimentKind": "custom_model_development"}
 RUNS_PAGE = "/#/experiments/{}/runs?workflowType=machine_learning"
 # MLflow has no status for a pruned run. The tag `status` holds ours.
-STATUSES = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "pruned": "KILLED", "stopped": "KILLED"}
+STATUSES = {"pending": "SCHEDULED", "finished": "FINISHED", "failed": "FAILED", "pruned": "KILLED", "stopped": "KILLED"}
 
 
 def tracking_uri() -> str:

@@ -19,6 +19,17 @@ from grlora.tracking import MlflowClient, tracking_uri
 RAY = Path(sys.executable).with_name("ray")
 # Without the first, AWS's library asks a cloud metadata address for credentials.
 AWS = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "s3-secret-word"}
+# `ray start --address` refuses to run under the setting that keeps Ray on loopback.
+JOIN = """
+import signal, sys
+from ray._private import node, parameter, services
+sizes = {"num_cpus": int(sys.argv[2]), "object_store_memory": 10**8}
+ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+joined = node.Node(parameter.RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **sizes, **ports))
+services.wait_for_node(sys.argv[1], joined.plasma_store_socket_name)
+print("as with --block")
+signal.pause()
+"""
 
 
 def wait_for(condition, seconds=240):
@@ -131,20 +142,16 @@ class Services(ExitStack):
     def node(self, cpus, *arguments, prefix=(), **environment):
         """The first is the head. Each has a HOME and a cache of its own."""
         home = private_home(Path(tempfile.mkdtemp(dir=self.folder)))
-        if not self.nodes:
-            self.address = f"127.0.0.1:{(port := free_port())}"
-            role = ["--head", f"--port={port}", f"--temp-dir={self.folder}/ray", "--include-dashboard=false"]
-            role += [f"--ray-client-server-port={free_port()}"]
+        if self.nodes:
+            command = [sys.executable, "-c", JOIN, self.address, cpus]
         else:
-            role = [f"--address={self.address}"]
-        ports = ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0"]
-        sizes = [
-            f"--num-cpus={cpus}",
-            "--object-store-memory=100000000",
-            f"--dashboard-agent-listen-port={free_port()}",
-        ]
+            self.address = f"127.0.0.1:{(port := free_port())}"
+            command = [RAY, "start", "--block", "--head", f"--port={port}", f"--temp-dir={self.folder}/ray"]
+            command += ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0"]
+            command += [f"--ray-client-server-port={free_port()}", f"--dashboard-agent-listen-port={free_port()}"]
+            command += [f"--num-cpus={cpus}", "--object-store-memory=100000000", "--include-dashboard=false"]
         environment |= QUIET | {"HOME": str(home), "XDG_CACHE_HOME": str(home / "cache"), "PYTHONUNBUFFERED": "1"}
-        node = self.start(*prefix, RAY, "start", "--block", *role, *ports, *sizes, *arguments, **environment)
+        node = self.start(*prefix, *command, *arguments, **environment)
         wait_for(lambda: "--block" in node.log.read_text() or node.poll() is not None)
         assert node.poll() is None, node.log.read_text()
         node.home = home
@@ -152,13 +159,14 @@ class Services(ExitStack):
         return node
 
     def leftovers(self):
-        """The cluster's placement groups and actors."""
+        """The cluster's placement groups and actors, less the one actor that Ray keeps for all its jobs."""
         script = f"""
 from grlora.study.cluster import ray_session
 with ray_session("{self.address}"):
     import ray
     print([group["bundles"] for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
-          + [actor["ActorClassName"] for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"])
+          + [actor["ActorClassName"] for actor in ray._private.state.actors().values()
+             if actor["State"] != "DEAD" and "AutoscalingCoordinator" not in actor["ActorClassName"]])
 """
         return ending(self.start(sys.executable, "-c", script)).strip().splitlines()[-1]
 

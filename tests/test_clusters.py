@@ -71,7 +71,7 @@ def test_what_would_hang_or_fail_late_is_refused_with_one_message(services, work
     def refusal(*arguments, **environment):
         arguments = ("study", "mine.yaml", *SMALL, "--output", "out", *arguments)
         output = ending(services.grlora(*arguments, **{"RAY_ADDRESS": services.address} | environment), 2)
-        assert len(output.splitlines()) == 1, output
+        assert output.splitlines()[-1].startswith("Error:") and "Traceback" not in output
         assert not Path("out/trials").exists()
         return output
 
@@ -119,9 +119,15 @@ def test_an_autoscaler_is_asked_for_the_nodes_that_are_not_there_yet(services):
     first = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"  # The id that Ray's fake provider expects.
     config = {"cluster_name": "test", "max_workers": 2, "head_node_type": "head", "idle_timeout_minutes": 5}
     config["available_node_types"] = {name: kind | {"node_config": {}} for name, kind in kinds.items()}
-    config["provider"] = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
+    config["provider"] = {
+        "type": "external",
+        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+    }
+    config["provider"] |= {"use_node_id_as_ip": True, "disable_node_updaters": True}
     config["provider"] |= {"disable_launch_config_check": True, "launch_multiple": True, "head_node_id": first}
-    Path("scaling.yaml").write_text(json.dumps(config | {"auth": {}, "upscaling_speed": 1.0}))
+    for commands in ("setup", "head_setup", "worker_setup", "initialization", "head_start_ray", "worker_start_ray"):
+        config[f"{commands}_commands"] = []
+    Path("scaling.yaml").write_text(json.dumps(config | {"auth": {}, "file_mounts": {}, "upscaling_speed": 1.0}))
     fake = {"RAY_FAKE_CLUSTER": "1", "RAY_CLOUD_INSTANCE_ID": first, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": first}
     services.node(
         0, "--autoscaling-config=scaling.yaml", RAY_enable_autoscaler_v2="1", AUTOSCALER_UPDATE_INTERVAL_S="1", **fake

@@ -168,7 +168,9 @@ def test_local_weights_need_no_network_and_others_are_refused(images, command):
     Path("mine.safetensors").rename("moved.safetensors")
     done = command("-m", "grlora", "predict", "run", "images", "--weights", "moved.safetensors", HF_HUB_OFFLINE="1")
     lines, model = list(csv.DictReader(io.StringIO(done.stdout))), load("run", weights="moved.safetensors")
-    assert [line["label"] for line in lines] == [each.label for each in model.predict(sorted(Path("images").glob("*/*")))]
+    assert [line["label"] for line in lines] == [
+        each.label for each in model.predict(sorted(Path("images").glob("*/*")))
+    ]
     with pytest.raises(InputError, match="other weights"):
         load("run", weights="other.safetensors")
 

@@ -15,6 +15,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
+
+import psutil
 
 import grlora
 from grlora.errors import InputError, explain
@@ -72,8 +75,9 @@ def _start(stack: ExitStack, workers: int) -> None:
     import ray
 
     home = private_home(Path(tempfile.mkdtemp(prefix="grlora-")))
-    reaper = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(home)]
-    stack.enter_context(subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True))
+    command = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(home)]
+    reaper = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True))
+    others = set(psutil.Process().children(recursive=True))
     stack.callback(ray.shutdown)
     users = {"HOME": str(Path.home())}  # Workers need the user's caches and credentials.
     resources = {"num_cpus": int(local_nodes(workers)[0]["CPU"]), "object_store_memory": 2**28}
@@ -82,6 +86,8 @@ def _start(stack: ExitStack, workers: int) -> None:
         ray.init("local", include_dashboard=False, runtime_env={"env_vars": users}, **resources, **SILENT)
     finally:
         os.environ.update(users)
+        for process in set(psutil.Process().children(recursive=True)) - others:
+            print(process.pid, file=reaper.stdin, flush=True)
 
 
 def _require_listening(address: str) -> None:
@@ -99,14 +105,12 @@ def _require_listening(address: str) -> None:
 
 
 def _join(stack: ExitStack, address: str) -> None:
-    if address != "auto":
-        _require_listening(address)
     import ray
 
     stack.callback(ray.shutdown)
     try:
         # Each node fetches the driver's own grlora, once.
-        ray.init(address, runtime_env={"py_modules": [grlora], "env_vars": QUIET}, **SILENT)
+        ray.init(address, runtime_env={"py_modules": [str(Path(grlora.__file__).parent)], "env_vars": QUIET}, **SILENT)
     except ray.exceptions.AuthenticationError:
         raise InputError(
             f"The Ray cluster at {address} did not accept the token. Set RAY_AUTH_TOKEN to the cluster's."
@@ -120,11 +124,15 @@ def ray_session(address: str | None = None, workers: int = 1) -> Iterator[None]:
     """Ray for the length of the block: the cluster at `address`, or a new one that contacts only loopback."""
     if address is None and "ray" in sys.modules and any(os.environ.get(k) != v for k, v in LOOPBACK.items()):
         raise RuntimeError("Import ray only after ray_session has begun, or it cannot be kept on loopback.")
+    if address not in (None, "auto"):
+        _require_listening(str(address))
     os.environ.update(QUIET if address else QUIET | LOOPBACK)
     if address is None:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         os.environ["RAY_AUTH_MODE"] = "token"
     with ExitStack() as stack:
+        # Ray would print a paragraph for each lost worker, which a study reports in a line.
+        stack.enter_context(patch("ray._private.worker.print_to_stdstream"))
         if address:
             _join(stack, address)
         else:

@@ -1,6 +1,6 @@
-"""Waits for the driver to end, however it does, and then ends what is left of its embedded Ray.
+"""Ends what is left of an embedded Ray once its driver has gone. After kill -9, its agents would wait a minute.
 
-After kill -9, Ray's agents would wait a minute for their head. They are known by their private HOME.
+The driver writes the ids of Ray's processes to standard input, which closes however the driver ends.
 """
 
 import shutil
@@ -10,10 +10,11 @@ from contextlib import suppress
 import psutil
 
 if __name__ == "__main__":
-    home = sys.argv[1]
-    sys.stdin.read()
-    for process in psutil.process_iter():
+    processes = []
+    for line in sys.stdin:
         with suppress(psutil.Error):
-            if process.environ().get("HOME") == home:
-                process.kill()
-    shutil.rmtree(home, ignore_errors=True)
+            processes.append(psutil.Process(int(line)))
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()  # psutil refuses if the id has passed to another process.
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -1,9 +1,11 @@
 """Hand out a study's trainings one by one, and record what comes back."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from grlora.errors import ATTEMPTS
 from grlora.study.allocation import Allocation
 from grlora.study.definition import WORKERS
 from grlora.study.entries import row_entry, study_entry
@@ -54,6 +56,7 @@ class Schedule:
         self.tracker, self.listener = tracker, listener
         self.running: dict[str, _Running] = {}
         self._ended, self._left = 0, 0.0
+        self._losses: Counter[tuple[str, int]] = Counter()
         self._clock = self._tables_due = time.monotonic()
 
     def start_next(self, trial: str) -> dict[str, Any] | None:
@@ -97,6 +100,21 @@ class Schedule:
             else:
                 self._track(running.rows)
         self._show()
+
+    def lose(self, trial: str) -> None:
+        """Its process has died. It goes back in the queue, unless that keeps happening in one task."""
+        if (running := self.running.get(trial)) is None:
+            return
+        first = running.rows[0]
+        place = first.training, max(row.result["tasks_done"] if row.result else 0 for row in running.rows)
+        self._losses[place] += 1
+        if self._losses[place] == ATTEMPTS:
+            self.end(trial, "failed", f"Its process died {ATTEMPTS} times in one task, perhaps for lack of memory.")
+            return
+        del self.running[trial]
+        self._left += 1
+        self._set_status(running.rows, "pending")
+        self.listener.say(f"{running.label()} lost its process, and will continue from its last task.")
 
     def end(self, trial: str, status: str, error: str | None = None) -> None:
         if (running := self.running.pop(trial, None)) is None:

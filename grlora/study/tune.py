@@ -15,7 +15,7 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from grlora.errors import DISK_FULL, explain
-from grlora.jobs import ATTEMPTS, distributed_events, job_events
+from grlora.jobs import distributed_events, job_events
 from grlora.loop import Report
 from grlora.study.cluster import interrupt_on_signals
 
@@ -104,7 +104,7 @@ class _Searcher(_Unpickled, Searcher):
     @_recording()
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         if error:
-            self.schedule.end(trial_id, "failed", f"Its process died {ATTEMPTS} times, perhaps for lack of memory.")
+            self.schedule.lose(trial_id)
         elif result and result["done"]:
             _deliver(self.schedule, trial_id, result)
 
@@ -139,8 +139,10 @@ def run_trials(schedule: "Schedule") -> None:
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
+        trainable = tune.with_parameters(Training, output=schedule.output)
+        trainable.__name__ = trainable.__qualname__ = "Training"  # As `ps` and Ray's dashboard show it.
         tuner = tune.Tuner(
-            tune.with_parameters(Training, output=schedule.output),
+            trainable,
             tune_config=tune.TuneConfig(
                 metric="training_iteration",  # Tune demands one of a searcher. Ours reads the rows instead.
                 mode="max",
@@ -154,7 +156,6 @@ def run_trials(schedule: "Schedule") -> None:
             run_config=tune.RunConfig(
                 storage_path=unused_storage,
                 verbose=0,
-                failure_config=tune.FailureConfig(max_failures=ATTEMPTS - 1),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         )
