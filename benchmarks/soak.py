@@ -79,7 +79,7 @@ def main(kills: int, seed: int) -> None:
     assert {run.info.status for run in runs} == {"FINISHED"} and sorted(steps) == [[], *[[1, 2, 3, 4, 5]] * rows]
     assert not any(map(is_alive, started))
     print(
-        f"After {kills} kills, all {rows} rows equal the unbroken study's, MLflow has each once, and no process is left."
+        f"After {kills} kills, all {rows} rows equal the unbroken ones, MLflow has each once, and no process is left."
     )
 
 

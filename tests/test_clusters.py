@@ -127,7 +127,7 @@ def test_an_autoscaler_is_asked_for_the_nodes_that_are_not_there_yet(services):
     config["provider"] |= {"disable_launch_config_check": True, "launch_multiple": True, "head_node_id": first}
     for commands in ("setup", "head_setup", "worker_setup", "initialization", "head_start_ray", "worker_start_ray"):
         config[f"{commands}_commands"] = []
-    Path("scaling.yaml").write_text(json.dumps(config | {"auth": {}, "file_mounts": {}, "upscaling_speed": 1.0}))
+    Path("scaling.yaml").write_text(json.dumps(config | {"auth": {}, "file_mounts": {}, "cluster_synced_files": [], "upscaling_speed": 1.0}))
     fake = {"RAY_FAKE_CLUSTER": "1", "RAY_CLOUD_INSTANCE_ID": first, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": first}
     services.node(
         0, "--autoscaling-config=scaling.yaml", RAY_enable_autoscaler_v2="1", AUTOSCALER_UPDATE_INTERVAL_S="1", **fake
