@@ -66,10 +66,10 @@ def growth() -> None:
     random = np.random.default_rng(0)
     for label in range(100):
         Path(f"images/{label}").mkdir(parents=True)
-        for index in range(125 if label < 10 else 13):
+        for index in range(1250 if label < 10 else 125):
             Image.fromarray(random.integers(256, size=(48, 48, 3), dtype=np.uint8)).save(f"images/{label}/{index}.png")
     fixed = ["--set=data.path=images", "--set=data.order=natural", "--set=data.tasks=2", "--set=train.epochs=1"]
-    for classes, images in ((10, 10), (10, 100), (100, 10)):
+    for classes, images in ((10, 100), (10, 1000), (100, 100)):
         sizes = [f"--set=data.classes={classes}", f"--set=data.train_per_class={images}"]
         output = f"{classes}x{images}"
         _, memory = cost("train", *fixed, *sizes, f"--set=data.test_per_class={images // 5}", f"--output={output}")

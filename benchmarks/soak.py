@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
@@ -38,35 +39,32 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def kill_when(is_due, started: list[psutil.Process]) -> None:
-    """`is_due` takes the seconds since the start."""
+def kill_after(has_begun: Callable[[], bool], delay: float) -> list[psutil.Process]:
+    """Start the study, and kill it `delay` seconds after `has_begun`. Returns the processes that it had."""
     before, driver, zero = checkpoints("broken"), start("broken"), time.monotonic()
-    while not is_due(time.monotonic() - zero) and driver.poll() is None:
+    while not has_begun() and driver.poll() is None:
         time.sleep(0.02)
+    time.sleep(delay)
     assert driver.poll() is None, "The study ended before it could be killed."
-    started += driver.children(recursive=True)
+    started = driver.children(recursive=True)
     driver.kill()
     driver.wait()
     assert before.items() <= checkpoints("broken").items(), "A finished task was trained again."
     print(f"killed after {time.monotonic() - zero:4.1f} s, with {len(checkpoints('broken'))} tasks saved", flush=True)
+    return started
 
 
 def main(kills: int, seed: int) -> None:
     Path("soak.yaml").write_text(STUDY)
     draws, started = random.Random(seed), []
-    for _ in range(kills // 4):  # While it starts, and first creates MLflow's store.
-        kill_when(lambda seconds, delay=draws.uniform(3, 20): seconds > delay, started)  # noqa: B008
+    for _ in range(kills // 4):  # While it creates MLflow's store and starts Ray.
+        started += kill_after(Path("broken/study.json").exists, draws.uniform(0, 15))
     assert start("whole").wait() == 0
     tasks = len(checkpoints("whole"))
-    for count in sorted(draws.sample(range(1, tasks - 3), kills - kills // 4 - 1)):  # While it trains.
-        reached, delay = [], draws.uniform(0, 0.5)
-
-        def is_due(seconds: float, count: int = count, reached: list = reached, delay: float = delay) -> bool:
-            reached += [seconds] if len(checkpoints("broken")) >= count else []
-            return bool(reached) and seconds > reached[0] + delay
-
-        kill_when(is_due, started)
-    kill_when(lambda _: Path("broken/figures").exists(), started)  # While it writes the report.
+    for count in sorted(draws.sample(range(1, tasks - 10), kills - kills // 4 - 1)):  # While it trains.
+        count = max(count, len(checkpoints("broken")) + 1)
+        started += kill_after(lambda count=count: len(checkpoints("broken")) >= count, draws.uniform(0, 0.5))
+    started += kill_after(Path("broken/figures").exists, draws.uniform(0, 0.5))  # While it writes the report.
     assert start("broken").wait() == 0
 
     for name in ("results", "curves"):

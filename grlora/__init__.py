@@ -3,12 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from grlora.versions import VERSION
+
 if TYPE_CHECKING:
     from grlora.model import load
     from grlora.trainer import train_func
 
 __all__ = ["load", "train_func"]
-__version__ = "0.2.0"  # Here, because cluster nodes and MLflow models run a copy that is not installed.
+__version__ = VERSION
 
 # Imported on first use, so that `grlora --help` needs no torch and `load` needs no Ray.
 _HOMES = {"load": "grlora.model", "train_func": "grlora.trainer"}

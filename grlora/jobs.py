@@ -97,7 +97,7 @@ def _free_abandoned_group(job: Mapping[str, Any]) -> None:
 class _Trainer(ray.train.torch.TorchTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         """Less Ray's cleaner: without a dashboard it frees nothing, and outlives a killed driver for ever."""
-        callbacks = super()._create_default_callbacks()
+        callbacks = super()._create_default_callbacks()  # type: ignore[misc]
         return [each for each in callbacks if not isinstance(each, PlacementGroupCleanerCallback)]
 
 

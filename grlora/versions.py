@@ -1,7 +1,8 @@
-"""The libraries that decide what a run computes."""
+"""grlora's version, and those of the libraries that decide what a run computes."""
 
 from importlib.metadata import version
 
+VERSION = "0.2.0"  # Here, because cluster nodes and MLflow models run a copy that is not installed.
 LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow", "pydantic", "safetensors")
 
 

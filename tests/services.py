@@ -112,7 +112,7 @@ class Services(ExitStack):
         # Short, because Ray's sockets lie in it.
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="t-", ignore_cleanup_errors=True)))
         self.environment = LOOPBACK | AWS | {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_AUTH_MODE": "token"}
-        self.nodes = []
+        self.nodes, self.address = [], f"127.0.0.1:{free_port()}"
 
     def start(self, *arguments, **environment):
         """The process's `log` is the file of its output."""
@@ -145,7 +145,7 @@ class Services(ExitStack):
         if self.nodes:
             command = [sys.executable, "-c", JOIN, self.address, cpus]
         else:
-            self.address = f"127.0.0.1:{(port := free_port())}"
+            port = self.address.partition(":")[2]
             command = [RAY, "start", "--block", "--head", f"--port={port}", f"--temp-dir={self.folder}/ray"]
             command += ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0"]
             command += [f"--ray-client-server-port={free_port()}", f"--dashboard-agent-listen-port={free_port()}"]

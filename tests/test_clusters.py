@@ -9,7 +9,18 @@ import pandas as pd
 import pytest
 from helpers import DIGITS, VIT, options, write_classes
 from pyarrow import fs
-from services import AWS, RAY, assert_mlflow_mirrors, destroy, ending, free_port, titled, wait_for, with_own_mounts
+from services import (
+    AWS,
+    RAY,
+    assert_mlflow_mirrors,
+    destroy,
+    ending,
+    family,
+    free_port,
+    titled,
+    wait_for,
+    with_own_mounts,
+)
 
 from grlora import load
 from grlora.storage import Folder
@@ -114,25 +125,39 @@ def test_a_submitted_job_keeps_its_results_and_mlflow_is_rebuilt(services, workp
 
 
 def test_an_autoscaler_is_asked_for_the_nodes_that_are_not_there_yet(services):
-    kinds = {"head": {"resources": {"CPU": 0}, "max_workers": 0}, "worker": {"resources": {"CPU": 1}, "max_workers": 2}}
+    head = "ray.head.default"  # As Ray's fake provider expects, like the id below.
+    kinds = {head: {"resources": {"CPU": 0}, "max_workers": 0}, "worker": {"resources": {"CPU": 1}, "max_workers": 2}}
     kinds["worker"]["resources"]["object_store_memory"] = 10**8
-    first = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"  # The id that Ray's fake provider expects.
-    config = {"cluster_name": "test", "max_workers": 2, "head_node_type": "head", "idle_timeout_minutes": 5}
+    first = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"
+    config = {"cluster_name": "test", "max_workers": 2, "head_node_type": head, "idle_timeout_minutes": 5}
     config["available_node_types"] = {name: kind | {"node_config": {}} for name, kind in kinds.items()}
     config["provider"] = {
         "type": "external",
         "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
     }
     config["provider"] |= {"use_node_id_as_ip": True, "disable_node_updaters": True}
-    config["provider"] |= {"disable_launch_config_check": True, "launch_multiple": True, "head_node_id": first}
+    config["provider"] |= {
+        "disable_launch_config_check": True,
+        "gcs_address": services.address,
+        "launch_multiple": True,
+        "head_node_id": first,
+    }
     for commands in ("setup", "head_setup", "worker_setup", "initialization", "head_start_ray", "worker_start_ray"):
         config[f"{commands}_commands"] = []
-    Path("scaling.yaml").write_text(json.dumps(config | {"auth": {}, "file_mounts": {}, "cluster_synced_files": [], "upscaling_speed": 1.0}))
-    fake = {"RAY_FAKE_CLUSTER": "1", "RAY_CLOUD_INSTANCE_ID": first, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": first}
+    Path("scaling.yaml").write_text(
+        json.dumps(config | {"auth": {}, "file_mounts": {}, "cluster_synced_files": [], "upscaling_speed": 1.0})
+    )
+    fake = {
+        "RAY_FAKE_CLUSTER": "1",
+        "RAY_NODE_TYPE_NAME": head,
+        "RAY_CLOUD_INSTANCE_ID": first,
+        "RAY_OVERRIDE_NODE_ID_FOR_TESTING": first,
+    }
     services.node(
         0, "--autoscaling-config=scaling.yaml", RAY_enable_autoscaler_v2="1", AUTOSCALER_UPDATE_INTERVAL_S="1", **fake
     )
     arguments = ["study", "mine.yaml", *SMALL, "--address", services.address, "--output", "out"]
     assert "needs 3 worker(s)" in ending(services.grlora(*arguments, "--workers", 3), 2)
-    assert "Running up to 2 at a time" in ending(services.grlora(*arguments))
-    assert set(pd.read_parquet("out/results.parquet")["status"]) == {"finished"}
+    output = ending(services.grlora(*arguments, "--set", "train.epochs=1500", "--output", "second"))
+    assert "Asking the autoscaler for 1 worker(s) with 1 CPU each" in output and "[2/2] finished" in output
+    assert [each.name() for each in family(services.nodes[0])].count("raylet") == 3

@@ -1,13 +1,18 @@
 """The manual's examples work."""
 
 import re
+import shutil
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from helpers import ROOT, VIT, options, result_of
+from helpers import ROOT, VIT, options, result_of, write_classes
 
+from grlora import load
 from grlora.config.schema import settings_table
 from grlora.study.definition import load_definition
+from grlora.tracking import MlflowClient, tracking_uri
 
 
 def blocks(page, language):
@@ -24,10 +29,30 @@ def test_the_projector_example_runs_and_reads_its_setting(grlora):
     assert "no effect" in grlora(*arguments, "--set", "projector.epsilon=0.9")[2]
 
 
+def test_the_examples_of_own_data_and_models_run(grlora, capsys):
+    Path("list.csv").write_text(blocks("data.md", "csv")[0])
+    write_classes(Path("new_birds"), ["owl"], 4)
+    Path("photos").mkdir()
+    for index in range(4):
+        shutil.copy(f"new_birds/owl/{index}.png", f"photos/00{index + 1}.jpg")
+    shutil.copy("photos/001.jpg", "wren.jpg")
+    settings = {key: value for key, value in VIT.items() if not key.startswith("data.")} | {"data.path": "list.csv"}
+    assert grlora("train", "--preset", "folder", *options(settings), "--output", "runs/birds")[0] == 0
+    for command in blocks("models.md", "sh")[:2]:
+        assert grlora(*command.split(">")[0].split()[1:])[0] == 0
+    assert sorted(load("runs/more_birds").class_names) == ["owl", "tit, blue", "wren"]
+    client = MlflowClient(tracking_uri())
+    (run,) = client.search_runs([client.get_experiment_by_name("grlora").experiment_id])
+    for example in blocks("models.md", "python"):
+        with mock.patch.object(sys, "path", list(sys.path)):
+            exec(example.replace("RUN_ID", run.info.run_id), {})
+        assert "wren" in capsys.readouterr().out
+
+
 def test_the_study_files_load(tmp_path):
     (tmp_path / "mine.yaml").write_text(blocks("studies.md", "yaml")[0])
     assert load_definition(str(tmp_path / "mine.yaml"), {}, {}, {}).trials == 40
-    assert len(load_definition(str(ROOT / "benchmarks/projectors.yaml"), {}, {}, {}).variants) == 4
+    assert all(load_definition(str(file), {}, {}, {}).variants for file in (ROOT / "benchmarks").glob("*.yaml"))
 
 
 def test_the_settings_page_is_current():

@@ -1,6 +1,7 @@
 """Whole studies, from their scripts, on real Ray and MLflow."""
 
 import shutil
+import subprocess
 from pathlib import Path
 
 import pandas as pd
@@ -70,24 +71,20 @@ def test_each_study_runs_in_a_tiny_form(name, arguments, rows, files, command):
 
 
 @pytest.mark.slow
-def test_the_wheel_holds_the_studies_and_runs_one(command, workplace):
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_package_holds_the_studies_and_runs_one(origin, command, workplace):
     shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "build", "runs", "ml*", "*.egg-info"))
-    command("-m", "pip", "install", "--quiet", "--no-deps", "--target", "site", "./source")
+    if origin == "wheel":
+        command("-m", "pip", "wheel", "--quiet", "--no-deps", "./source")
+        (package,) = Path().glob("*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for arguments in (["init"], ["add", "."], [*identity, "commit", "--message=all"]):
+            subprocess.run(["git", "-C", "source", *arguments], check=True, capture_output=True)
+        package = f"git+{(workplace / 'source').as_uri()}"
+    command("-m", "pip", "install", "--quiet", "--no-deps", "--target", "site", package)
     shutil.rmtree("source")
     site = {"PYTHONPATH": str(workplace / "site")}
     assert str(workplace) in command("-c", "import grlora_search_spaces as s; print(s.__file__)", **site).stdout
-    command(
-        "-m",
-        "grlora",
-        "study",
-        "compare_methods",
-        *options(VIT),
-        "--seeds",
-        1,
-        "--space",
-        "method=gr-lora,lora-drs",
-        "--output",
-        "out",
-        **site,
-    )
-    assert "lora-drs" in command("site/grlora_analysis/sensitivity.py", "out", **site).stdout
+    command("site/bin/grlora", "study", "rank_sweep", *options(VIT), "--seeds", 1, "--output", "out", **site)
+    assert "lora.rank" in command("site/grlora_analysis/sensitivity.py", "out", **site).stdout

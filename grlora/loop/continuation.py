@@ -25,7 +25,12 @@ from grlora.storage import Folder
 
 CHANGEABLE = ("data.", "train.", "model.weights", "projector.kind")
 # Unless the user says otherwise, the new classes are one task.
-ONE_TASK = {"data.source": "folder", "data.stream": "split", "data.order": "natural", "data.class_pool": "all"}
+ONE_TASK: dict[str, Any] = {
+    "data.source": "folder",
+    "data.stream": "split",
+    "data.order": "natural",
+    "data.class_pool": "all",
+}
 ONE_TASK |= {"data.tasks": 1, "data.classes": None, "data.first_task": None, "data.task_classes": None}
 
 

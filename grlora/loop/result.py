@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from grlora import __version__, distributed, metrics
+from grlora import distributed, metrics
 from grlora.config import Config
 from grlora.data.stream import Task
 from grlora.settings import effective
+from grlora.versions import VERSION
 
 FORMAT = 1
 PHASES = ("subspace", "train", "statistics", "align", "evaluate")
@@ -34,7 +35,7 @@ def _git_commit() -> str | None:
 
 @cache
 def _versions() -> dict[str, str]:
-    own = {"python": platform.python_version(), "grlora": __version__}
+    own = {"python": platform.python_version(), "grlora": VERSION}
     return own | {name: version(name) for name in ("torch", "timm")}
 
 

@@ -52,6 +52,14 @@ def local_nodes(workers: int) -> list[dict[str, float]]:
     return [{"CPU": max(local_cpus(), workers), "GPU": torch.cuda.device_count()}]
 
 
+def room(nodes: list[dict[str, float]], cpus: int, gpus: float) -> int:
+    """How many such workers the nodes hold."""
+    sharers = math.floor(1 / gpus + 1e-9) if gpus else 0
+    return sum(
+        int(min(node.get("CPU", 0) // cpus, node.get("GPU", 0) * sharers if gpus else math.inf)) for node in nodes
+    )
+
+
 def allocate(
     placement: Placement, nodes: list[dict[str, float]], workers: int, is_small: bool, is_timed: bool = False
 ) -> Allocation:
@@ -60,10 +68,8 @@ def allocate(
     if gpus is None:
         shares = is_small and workers == 1 and not is_timed
         gpus = (1 / SMALL_TRIALS_PER_GPU if shares else 1.0) if any(node.get("GPU") for node in nodes) else 0.0
-    usable = [node for node in nodes if node.get("CPU", 0) >= 1 and (node.get("GPU") or not gpus)]
-    slots = [
-        int(min(node["CPU"], node["GPU"] * math.floor(1 / gpus + 1e-9)) if gpus else node["CPU"]) for node in usable
-    ]
+    usable = [node for node in nodes if room([node], 1, gpus)]
+    slots = [room([node], 1, gpus) for node in usable]
     if sum(slots) < workers:
         have = {kind: sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU")}
         raise InputError(

@@ -19,7 +19,6 @@ from unittest.mock import patch
 
 import psutil
 
-import grlora
 from grlora.errors import InputError, explain
 from grlora.study.allocation import local_nodes
 
@@ -41,22 +40,7 @@ LOOPBACK = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 SILENT: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
-MOST_SCALED_NODES = 16  # Counted for a kind of node that the autoscaler may add without limit.
 CONNECT_SECONDS = 5
-
-
-def cluster_nodes() -> list[dict[str, float]]:
-    """The resources of the nodes that the cluster has; or, if it has an autoscaler, of those that it can have."""
-    import ray
-
-    config = ray._private.state.state.get_cluster_config()
-    if config and config.node_group_configs:
-        return [
-            dict(group.resources)
-            for group in config.node_group_configs
-            for _ in range(MOST_SCALED_NODES if group.max_count < 0 else group.max_count)
-        ]
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def interrupt_on_signals() -> None:
@@ -80,7 +64,7 @@ def _start(stack: ExitStack, workers: int) -> None:
     others = set(psutil.Process().children(recursive=True))
     stack.callback(ray.shutdown)
     users = {"HOME": str(Path.home())}  # Workers need the user's caches and credentials.
-    resources = {"num_cpus": int(local_nodes(workers)[0]["CPU"]), "object_store_memory": 2**28}
+    resources: dict[str, Any] = {"num_cpus": int(local_nodes(workers)[0]["CPU"]), "object_store_memory": 2**28}
     os.environ["HOME"] = str(home)
     try:
         ray.init("local", include_dashboard=False, runtime_env={"env_vars": users}, **resources, **SILENT)
@@ -110,7 +94,7 @@ def _join(stack: ExitStack, address: str) -> None:
     stack.callback(ray.shutdown)
     try:
         # Each node fetches the driver's own grlora, once.
-        ray.init(address, runtime_env={"py_modules": [str(Path(grlora.__file__).parent)], "env_vars": QUIET}, **SILENT)
+        ray.init(address, runtime_env={"py_modules": [str(Path(__file__).parents[1])], "env_vars": QUIET}, **SILENT)
     except ray.exceptions.AuthenticationError:
         raise InputError(
             f"The Ray cluster at {address} did not accept the token. Set RAY_AUTH_TOKEN to the cluster's."

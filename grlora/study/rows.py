@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import grlora
 from grlora.config import Config
 from grlora.errors import InputError
 from grlora.settings import check, effective, head_identity, reads, require_read, resolve, training_identity
 from grlora.study.definition import WORKERS, Definition, Range
 from grlora.text import setting_text, short_hash
+from grlora.versions import VERSION
 
 VALIDATION_SHARE = 0.1
 UNCHECKED: tuple[str, ...] = ("gms.", "align.", "routing.", "lms.", "replay.", "ewc.", "train.lr", "train.head_lr")
@@ -33,7 +33,7 @@ class Row:
     status: str = "pending"
     error: str | None = None
     result: dict[str, Any] | None = None
-    version: str = grlora.__version__
+    version: str = VERSION
 
     @cached_property
     def config(self) -> Config:

@@ -17,7 +17,7 @@ from grlora.models.small_nets import SMALL_NETS
 from grlora.settings import check, effective
 from grlora.storage import Folder
 from grlora.study.allocation import Allocation, Placement, allocate, local_nodes
-from grlora.study.cluster import cluster_nodes, interrupt_on_signals, ray_session
+from grlora.study.cluster import interrupt_on_signals, ray_session
 from grlora.study.definition import Definition
 from grlora.study.entries import row_entry, run_entry, study_entry
 from grlora.study.files import STUDY, read_folder, write_report
@@ -66,17 +66,20 @@ def _portable(output: str) -> str:
 
 
 def _run_trials(plan: Plan, output: str, placement: Placement, tracker: Tracker, listener: Listener) -> None:
-    with ray_session(placement.cluster, plan.most_workers(placement.workers)):
+    workers = plan.most_workers(placement.workers)
+    with ray_session(placement.cluster, workers):
+        from grlora.study.nodes import Capacity, nodes_for
         from grlora.study.preflight import check_nodes
         from grlora.study.tune import run_trials
 
-        allocation = allocation_for(plan, placement, cluster_nodes())
+        allocation = allocation_for(plan, placement, nodes_for(placement, workers, listener.say))
         schedule = Schedule(plan, _portable(output), placement.workers, allocation, tracker, listener)
         if placement.cluster:
             distinct = {short_hash(row.inputs): row for row in plan.examples}
             check_nodes([schedule.job([row]) | {"output": schedule.output} for row in distinct.values()])
-        listener.say(f"Running up to {allocation.concurrent} at a time; each worker has {allocation}.")
-        run_trials(schedule)
+        capacity = Capacity(allocation, workers, 1 if plan.definition.timed else placement.max_concurrent)
+        listener.say(f"Running up to {capacity()} at a time; each worker has {allocation}.")
+        run_trials(schedule, capacity)
 
 
 def _conclude(record: Record) -> Any:
@@ -135,7 +138,7 @@ def run_study(definition: Definition, output: str, placement: Placement, listene
 
 
 def _single_events(
-    config: Config, output: str, placement: Placement, owner: str, inputs: dict[str, str]
+    config: Config, output: str, placement: Placement, owner: str, inputs: dict[str, str], listener: Listener
 ) -> Generator[Progress | Report, None, None]:
     if placement.workers == 1 and not placement.cluster:
         device = torch.device("cpu") if placement.gpus_per_worker == 0 else default_device()
@@ -143,10 +146,18 @@ def _single_events(
         return
     with ray_session(placement.cluster, placement.workers):
         from grlora.jobs import distributed_events
+        from grlora.study.nodes import nodes_for
         from grlora.study.preflight import check_nodes
 
-        allocation = allocate(placement, cluster_nodes(), placement.workers, is_small=False)
-        job = {"configs": [effective(config)], "output": _portable(output), "folder": None, "owner": owner}
+        allocation = allocate(
+            placement, nodes_for(placement, placement.workers, listener.say), placement.workers, is_small=False
+        )
+        job: dict[str, Any] = {
+            "configs": [effective(config)],
+            "output": _portable(output),
+            "folder": None,
+            "owner": owner,
+        }
         job |= {"inputs": inputs, "workers": placement.workers, "threads": allocation.threads, "gpus": allocation.gpus}
         if placement.cluster:
             check_nodes([job])
@@ -168,7 +179,7 @@ def run_once(config: Config, name: str, output: str, placement: Placement, liste
 
         tracker = Tracker(owner, entry("running"))
         try:
-            for event in _single_events(config, output, placement, owner, inputs):
+            for event in _single_events(config, output, placement, owner, inputs, listener):
                 listener.progress(event.done, event.tasks, {})
                 if isinstance(event, Report):
                     result = event.results[0]

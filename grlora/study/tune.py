@@ -18,6 +18,7 @@ from grlora.errors import DISK_FULL, explain
 from grlora.jobs import distributed_events, job_events
 from grlora.loop import Report
 from grlora.study.cluster import interrupt_on_signals
+from grlora.study.nodes import MOST_CONCURRENT, Capacity
 
 if TYPE_CHECKING:
     from grlora.study.schedule import Schedule
@@ -91,13 +92,15 @@ def _recording() -> Iterator[None]:
 
 
 class _Searcher(_Unpickled, Searcher):
-    def __init__(self, schedule: "Schedule") -> None:
+    def __init__(self, schedule: "Schedule", capacity: Capacity) -> None:
         super().__init__()
-        self.schedule = schedule
+        self.schedule, self.capacity = schedule, capacity
 
     @_recording()
     def suggest(self, trial_id: str) -> Any:
         interrupt_on_signals()
+        if len(self.schedule.running) >= self.capacity():
+            return None
         job = self.schedule.start_next(trial_id)
         return {"job": json.dumps(job)} if job else None if self.schedule.running else Searcher.FINISHED
 
@@ -133,7 +136,7 @@ def _deliver(schedule: "Schedule", trial_id: str, result: dict[str, Any]) -> boo
     return trial_id in schedule.running
 
 
-def run_trials(schedule: "Schedule") -> None:
+def run_trials(schedule: "Schedule", capacity: Capacity) -> None:
     with (
         tempfile.TemporaryDirectory(prefix="grlora-", ignore_cleanup_errors=True) as unused_storage,
         warnings.catch_warnings(),
@@ -146,10 +149,10 @@ def run_trials(schedule: "Schedule") -> None:
             tune_config=tune.TuneConfig(
                 metric="training_iteration",  # Tune demands one of a searcher. Ours reads the rows instead.
                 mode="max",
-                search_alg=_Searcher(schedule),
+                search_alg=_Searcher(schedule, capacity),
                 scheduler=_Pruner(schedule),
                 num_samples=-1,
-                max_concurrent_trials=schedule.allocation.concurrent,
+                max_concurrent_trials=MOST_CONCURRENT,
                 reuse_actors=not schedule.definition.timed,  # A fresh process has an honest peak memory.
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),

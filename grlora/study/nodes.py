@@ -1,0 +1,76 @@
+"""The nodes that a running Ray has, and those that its autoscaler can add."""
+
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+import ray
+from ray.core.generated import autoscaler_pb2
+
+from grlora.study.allocation import Allocation, Placement, room
+
+PATIENCE_SECONDS = 120  # With an autoscaler that neither starts a node nor refuses.
+RECOUNT_SECONDS = 5
+MOST_CONCURRENT = 1024
+
+
+def present_nodes() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _status() -> Any:
+    client, messages = cast(Any, ray._private.worker.global_worker).gcs_client, cast(Any, autoscaler_pb2)
+    return messages.GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=30))
+
+
+def _is_autoscaled() -> bool:
+    """Only an autoscaler gives its nodes a type."""
+    return any(node.ray_node_type_name for node in _status().cluster_resource_state.node_states)
+
+
+def _obtain(workers: int, gpus: float) -> bool:
+    """Have the autoscaler make room for one run. Ray does not publish its limits, so asking is the only test."""
+    group = ray.util.placement_group([{"CPU": 1.0} | ({"GPU": gpus} if gpus else {})] * workers)
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    try:
+        while not group.wait(1):
+            state = _status().autoscaling_state
+            if state.pending_instances or state.pending_instance_requests:
+                deadline = time.monotonic() + PATIENCE_SECONDS
+            is_refused = any(group.id.hex() in each.details for each in state.infeasible_gang_resource_requests)
+            if is_refused or time.monotonic() > deadline:
+                return False
+        return True
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def nodes_for(placement: Placement, workers: int, say: Callable[[str], None]) -> list[dict[str, float]]:
+    """The nodes, once an autoscaler has added what one run needs. Unless told otherwise, it is asked for GPUs first."""
+    wanted = placement.gpus_per_worker
+    for gpus in ((1.0, 0.0) if wanted is None else (wanted,)) if _is_autoscaled() else ():
+        if room(present_nodes(), 1, gpus) >= workers:
+            break
+        say(f"Asking the autoscaler for {workers} worker(s) with {Allocation(1, gpus, 1)} each.")
+        if _obtain(workers, gpus):
+            break
+    return present_nodes()
+
+
+class Capacity:
+    """How many trials may be under way. It follows the nodes as they come and go."""
+
+    def __init__(self, allocation: Allocation, workers: int, most: int | None) -> None:
+        self._allocation, self._workers, self._most = allocation, workers, most
+        self._is_autoscaled = _is_autoscaled()
+        self._count, self._due = 0, 0.0
+
+    def __call__(self) -> int:
+        if self._is_autoscaled and self._most:
+            return self._most
+        if time.monotonic() > self._due:
+            fitting = room(present_nodes(), self._allocation.threads, self._allocation.gpus) // self._workers
+            # A trial that waits is what makes an autoscaler add a node.
+            self._count = min(max(1, fitting + self._is_autoscaled), self._most or MOST_CONCURRENT)
+            self._due = time.monotonic() + RECOUNT_SECONDS
+        return self._count
