@@ -99,6 +99,12 @@ def test_a_dry_run_of_a_windows_file_lists_trials_and_estimates(encoding, grlora
     assert "MB of checkpoints" in output and not Path("runs").exists()
 
 
+@pytest.mark.parametrize("settings", [VIT, DIGITS | {"model.name": "mlp"}], ids=["vit", "small-net"])
+def test_a_dry_run_estimates_every_method(settings, grlora):
+    status, output, _ = grlora("study", "compare_methods", *options(settings), "--dry-run")
+    assert status == 0 and "method=joint" in output and "MB of checkpoints" in output
+
+
 @pytest.mark.parametrize("preset", yaml_files("grlora.presets"))
 def test_a_presets_own_values_are_valid(preset):
     assert resolve(preset, {}).data.source == load_preset(preset).settings["data.source"]

@@ -77,12 +77,15 @@ def test_a_trials_process_is_killed_and_mlflow_goes_away_and_returns(services, u
     wait_for(lambda: len(saved()) >= 2)
     destroy(server)
     wait_for(lambda: titled(driver, "ray::Training"))[0].kill()
-    assert "is not up to date" in ending(driver)
-    written = saved()
-    services.mlflow(port)
-    ending(services.grlora(*STUDY, MLFLOW_TRACKING_URI=uri))
-    assert saved() == written
+    wait_for(lambda: len(saved()) >= 6)
+    driver.send_signal(signal.SIGSTOP)  # Or this short study would end before the server is back.
+    server = services.mlflow(port)
+    driver.send_signal(signal.SIGCONT)
+    output = ending(driver)
+    assert "lost its process" in output and "is not up to date" not in output
     assert_unbroken(unbroken, uri=uri)
+    destroy(server)
+    assert "is not up to date" in ending(services.grlora(*STUDY, MLFLOW_TRACKING_URI=uri))
 
 
 def open_ports(processes):

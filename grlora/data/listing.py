@@ -57,7 +57,10 @@ def _lines(listing: Path) -> list[_Line]:
 def listed_files(listing: Path) -> list[Path]:
     files = [line.file for line in _lines(listing)]
     if absent := [file for file in files if not file.is_file()]:
-        raise InputError(f"{listing} lists files that do not exist: {listed(absent)}. Paths start from its folder.")
+        raise InputError(
+            f"{listing} lists files that do not exist: {listed(absent)}. Paths start from its folder, "
+            "and an accent must be encoded as in the file's name (macOS and Linux differ)."
+        )
     return files
 
 

@@ -116,7 +116,7 @@ def ray_session(address: str | None = None, workers: int = 1) -> Iterator[None]:
         os.environ["RAY_AUTH_MODE"] = "token"
     with ExitStack() as stack:
         # Ray would print a paragraph for each lost worker, which a study reports in a line.
-        stack.enter_context(patch("ray._private.worker.print_to_stdstream"))
+        stack.enter_context(patch("ray._private.worker.print_to_stdstream", lambda *_, **__: None))
         if address:
             _join(stack, address)
         else:

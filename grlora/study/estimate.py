@@ -9,7 +9,7 @@ import torch
 
 from grlora.checkpoints import Checkpoints, task_name, unpack
 from grlora.config import Config
-from grlora.data.stream import build_stream
+from grlora.data.stream import Task, build_stream
 from grlora.loop import Report, run
 from grlora.methods import method_class
 from grlora.storage import Folder
@@ -50,7 +50,9 @@ def _measure(config: Config, device: torch.device) -> _Rates:
             "eval.every": 1,
         }
     )
-    index = min(2, len(stream)) - 1  # The second task has all the work; the first warms up.
+    # The second task has all the work, and the first warms up. Joint training happens in the last.
+    is_sequential = method_class(config).is_sequential
+    index = (min(2, len(stream)) if is_sequential else len(stream)) - 1
     with (
         tempfile.TemporaryDirectory(prefix="grlora-") as scratch,
         closing(run([short], Folder.at(scratch), device)) as events,
@@ -62,7 +64,8 @@ def _measure(config: Config, device: torch.device) -> _Rates:
             unpack(checkpoints.content(index)),
             checkpoints.folder.read_json(f"{task_name(index)}.json")["seconds"],
         )
-    task, last = build_stream(short, device)[index], results[-1]
+    tasks, last = build_stream(short, device), results[-1]
+    task = tasks[index] if is_sequential else Task.joined(tasks)
     aligning = last["seconds"]["align"] - (results[0]["seconds"]["align"] if index else 0)
     return _Rates(
         seconds["train"] / len(task.train),
@@ -91,7 +94,8 @@ class Estimator:
         seconds, stored, seen = 0.0, 0.0, 0
         for done, task in enumerate(stream, 1):
             seconds += len(task.train) * (config.train.epochs * rates.trained_image + rates.measured_image)
-            stored += rates.fixed_bytes * config.lora.rank / rates.rank
+            if method_class(config).is_sequential or done == len(stream):
+                stored += rates.fixed_bytes * config.lora.rank / rates.rank
             stored += 4 * rates.width * min(len(task.train), rates.width * len(task.classes))
             seen += len(task.test) + len(task.val or ())
             due = [head for head in heads if method_class(head).is_evaluated(head, done, len(stream))]

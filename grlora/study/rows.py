@@ -69,7 +69,7 @@ class Row:
 
     @cached_property
     def unread(self) -> list[str]:
-        return sorted(self.values.keys() - reads(self.config) - {WORKERS})
+        return sorted(self.values.keys() - self.settings.keys() - {WORKERS})
 
     @property
     def val_last(self) -> float | None:

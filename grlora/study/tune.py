@@ -14,7 +14,7 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from grlora.errors import DISK_FULL, explain
+from grlora.errors import DISK_FULL, InputError, explain
 from grlora.jobs import distributed_events, job_events
 from grlora.loop import Report
 from grlora.study.cluster import interrupt_on_signals
@@ -79,7 +79,7 @@ class _Unpickled:
         return {}
 
 
-class _StorageError(BaseException):
+class _StudyError(BaseException):
     """Passes through Tune, which would take an Exception for one trial's fault."""
 
 
@@ -87,8 +87,8 @@ class _StorageError(BaseException):
 def _recording() -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise _StorageError(error) from None
+    except (OSError, InputError) as error:
+        raise _StudyError(error) from None
 
 
 class _Searcher(_Unpickled, Searcher):
@@ -164,5 +164,5 @@ def run_trials(schedule: "Schedule", capacity: Capacity) -> None:
         )
         try:
             tuner.fit()
-        except _StorageError as error:
+        except _StudyError as error:
             raise error.args[0] from None
