@@ -76,6 +76,8 @@ def curves(study: Study) -> Section:
     if len(settings) > MOST_LINES and not study.is_adaptive:
         shown = sorted(settings, key=lambda runs: -column(runs, "val_last").mean())[:MOST_LINES]
         which = f", for the {MOST_LINES} best settings by validation"
+    elif len(settings) > MOST_LINES:
+        shown, which = [runs for runs in settings if runs["role"].iloc[0] == "best"], ", for each search's best"
     named = {runs["label"].iloc[0]: runs for runs in shown}
 
     def each(name: str) -> dict[str, pd.DataFrame]:
