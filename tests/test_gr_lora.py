@@ -227,7 +227,7 @@ def test_a_shortlist_of_everything_has_exhaustive_routings_features_and_modules(
     tokens = method.backbone.embed(whole(stream[1].test)[0])
     listed, everything = method._shortlisted(tokens, config.routing), method._exhaustive(tokens)
     assert_near(listed.features[listed.rows], everything.features[everything.rows], 1e-5)
-    assert torch.equal(listed.decide(method.head)[1], everything.decide(method.head)[1])
+    assert torch.equal(listed.decide(method.head)[2], everything.decide(method.head)[2])
 
 
 def test_single_lora_shares_nothing():

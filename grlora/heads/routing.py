@@ -44,9 +44,14 @@ class Candidates(NamedTuple):
     rows: Tensor  # (images, tasks): where in `features` each pair is; -1 if it was not tried.
     votes: Tensor | float = 0.0  # Added to the chosen module's logits.
 
-    def decide(self, head: Tensor) -> tuple[Tensor, Tensor]:
-        """Each image's probabilities under its module of least entropy, and that module (equation 8)."""
+    def decide(self, head: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each image's label, its probability, and the module of least entropy that gave them (equation 8).
+
+        The votes stay out of the probability. With few images a class, they would make it 1 for anything.
+        """
         logits = cosine_logits(self.features, head).log_softmax(dim=1)
         entropies = -(logits.exp() * logits).sum(dim=1)
         modules = entropies[self.rows].masked_fill(self.rows < 0, torch.inf).argmin(dim=1)
-        return (logits[self.rows.gather(1, modules[:, None])[:, 0]] + self.votes).softmax(dim=1), modules
+        chosen = logits[self.rows.gather(1, modules[:, None])[:, 0]]
+        labels = (chosen + self.votes).argmax(dim=1)
+        return labels, chosen.gather(1, labels[:, None])[:, 0].exp(), modules

@@ -156,8 +156,7 @@ class VitMethod(Method):
         candidates = self._shortlisted(tokens, routing) if is_shortlisted else self._exhaustive(tokens)
         predictions = []
         for head in heads:
-            probabilities, modules = candidates.decide(head.tensors["head"])
-            confidences, labels = probabilities.max(dim=1)
+            labels, confidences, modules = candidates.decide(head.tensors["head"])
             routed = modules if self.has_modules else None
             predictions.append(Prediction(labels, confidences, len(candidates.features), routed))
         return predictions
