@@ -51,10 +51,8 @@ def write_model(
 
 
 def export_model(run: Folder, head_key: str, result: dict[str, Any], weights: str, target: Folder) -> None:
-    records, head = (
-        map(Checkpoints(run).content, range(result["tasks"])),
-        (run / "heads").read(f"{head_key}.safetensors"),
-    )
+    records = map(Checkpoints(run).content, range(result["tasks"]))
+    head = (run / "heads").read(f"{head_key}.safetensors")
     write_model(target, result["config"], weights, result["task_classes"], records, head)
 
 

@@ -22,4 +22,4 @@ def learn_classes(model: str, changes: dict[str, Any], output: str) -> None:
         for task, accuracy in zip(added.tasks, added.accuracies, strict=True)
     ]
     show_table(["New classes", "Training images", "Test images", "Test accuracy"], lines)
-    print(f"\nModel:  {shortened(folder / 'model')}  ({added.classes} classes)")
+    print(f"\nModel:  {shortened(folder / 'model')}  ({added.tasks[-1].stop} classes)")

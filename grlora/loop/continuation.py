@@ -37,7 +37,6 @@ ONE_TASK |= {"data.tasks": 1, "data.classes": None, "data.first_task": None, "da
 class Added(NamedTuple):
     tasks: list[Task]
     accuracies: list[float]  # On the new tasks' test images.
-    classes: int  # All that the model now has.
 
 
 def _config(stored: Config, changes: Mapping[str, Any]) -> Config:
@@ -91,4 +90,4 @@ def add_classes(
         )
         settings = effective(config.replace({"data.task_classes": names}))
         write_model(folder / "model", settings, inputs["weights"], names, records, pack(head.tensors))
-    yield Added(stream, accuracies(method, head, stream), stream[-1].stop)
+    yield Added(stream, accuracies(method, head, stream))

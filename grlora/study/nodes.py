@@ -14,8 +14,12 @@ RECOUNT_SECONDS = 5
 MOST_CONCURRENT = 1024
 
 
+def alive_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
 def present_nodes() -> list[dict[str, float]]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [node["Resources"] for node in alive_nodes()]
 
 
 def _status() -> Any:
@@ -47,8 +51,10 @@ def _obtain(workers: int, gpus: float) -> bool:
 
 def nodes_for(placement: Placement, workers: int, say: Callable[[str], None]) -> list[dict[str, float]]:
     """The nodes, once an autoscaler has added what one run needs. Unless told otherwise, it is asked for GPUs first."""
+    if not _is_autoscaled():
+        return present_nodes()
     wanted = placement.gpus_per_worker
-    for gpus in ((1.0, 0.0) if wanted is None else (wanted,)) if _is_autoscaled() else ():
+    for gpus in (1.0, 0.0) if wanted is None else (wanted,):
         if room(present_nodes(), 1, gpus) >= workers:
             break
         say(f"Asking the autoscaler for {workers} worker(s) with {Allocation(1, gpus, 1)} each.")

@@ -9,6 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from grlora.errors import InputError
 from grlora.jobs import require_in_sight
+from grlora.study.nodes import alive_nodes
 from grlora.versions import library_versions
 
 
@@ -46,7 +47,7 @@ def _require_all_in_sight(jobs: Sequence[Mapping[str, Any]]) -> None:
 
 def check_nodes(jobs: Sequence[Mapping[str, Any]]) -> None:
     """This also has each node fetch the jobs' data and weights."""
-    nodes = [node for node in ray.nodes() if node["Alive"]]
+    nodes = alive_nodes()
     _require_same_libraries(nodes)
     working = [node for node in nodes if node["Resources"].get("CPU")]
     for _, error in _on_each(working, partial(_require_all_in_sight, jobs)):
