@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,8 +15,9 @@ from matplotlib.figure import Figure
 
 from grlora.storage import Folder
 from grlora.study.files import StudyFiles
-from grlora.text import csv_text
+from grlora.text import csv_text, short_hash
 from grlora_analysis.data import Study, load
+from grlora_analysis.latex import latex_text
 from grlora_analysis.stats import Difference, Spread
 
 STYLE = {
@@ -25,24 +27,6 @@ STYLE = {
     "legend.frameon": False,
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
     "text.parse_math": False,  # Users' text may hold dollar signs.
-}
-_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # After a line break, LaTeX would take these two for its arguments.
-    "*": "{*}",
-    "–": "--",
-    "\n": " ",
-    **{
-        symbol: f"$\\{name}$"
-        for symbol, name in zip(
-            "±ζβετΩΔ×", ("pm", "zeta", "beta", "epsilon", "tau", "Omega", "Delta", "times"), strict=True
-        )
-    },
 }
 
 
@@ -104,12 +88,11 @@ class Table:
         """A booktabs `tabular`, for the paper's own `table` and caption."""
 
         def line(cells: Iterable[str]) -> str:
-            escaped = (cell.translate(str.maketrans(_LATEX)) for cell in cells)
-            return " & ".join(re.sub(r"(?<![\w-])-(?=\d)", "$-$", cell) for cell in escaped) + " \\\\\n"
+            return " & ".join(map(latex_text, cells)) + " \\\\\n"
 
         columns = "l" * self.labels + "r" * (len(self.header) - self.labels)
         body = f"\\toprule\n{line(self.header)}\\midrule\n{''.join(map(line, self.text_rows()))}\\bottomrule\n"
-        comment = " ".join(f"{self.title}. {self.note}".split())
+        comment = latex_text(f"{self.title}. {self.note}".strip())
         return f"% {comment}\n\\begin{{tabular}}{{{columns}}}\n{body}\\end{{tabular}}\n"
 
     def csv(self) -> str:
@@ -168,16 +151,23 @@ def build(analysis: Callable[[Study], Section], study: Study, folder: Folder) ->
     return section
 
 
-def save(section: Section, folder: Folder, prefix: str = "") -> None:
-    def stem(name: str) -> str:
-        return re.sub(r"[^\w.]+", "-", prefix + name).strip("-")[:120]
+def _stems(names: Sequence[str]) -> list[str]:
+    """A file name for each, which differs from the others even where the file system ignores case."""
+    plain = [re.sub(r"[^\w.]+", "-", name).strip("-").encode()[:120].decode(errors="ignore") for name in names]
+    uses = Counter(stem.casefold() for stem in plain)
+    return [
+        stem if uses[stem.casefold()] == 1 else f"{stem}-{short_hash(name)[:6]}"
+        for name, stem in zip(names, plain, strict=True)
+    ]
 
-    for table in section.tables:
+
+def save(section: Section, folder: Folder, prefix: str = "") -> None:
+    for table, stem in zip(section.tables, _stems([prefix + each.name for each in section.tables]), strict=True):
         for suffix, text in {"md": table.markdown(), "tex": table.latex(), "csv": table.csv()}.items():
-            (folder / "tables").write(f"{stem(table.name)}.{suffix}", text.encode())
-    for each in section.charts:
-        (folder / "figures").write(f"{stem(each.name)}.png", each.png)
-        (folder / "figures").write(f"{stem(each.name)}.pdf", each.pdf)
+            (folder / "tables").write(f"{stem}.{suffix}", text.encode())
+    for each, stem in zip(section.charts, _stems([prefix + each.name for each in section.charts]), strict=True):
+        (folder / "figures").write(f"{stem}.png", each.png)
+        (folder / "figures").write(f"{stem}.pdf", each.pdf)
 
 
 def writer(analysis: Callable[[Study], Section]) -> Callable[[Sequence[StudyFiles], Folder], Section]:

@@ -16,8 +16,8 @@ from grlora.loop.fit import epoch_batches
 from grlora.loop.meter import Meter
 from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.run import learn
+from grlora.machine import default_device
 from grlora.methods import Method, method_class
-from grlora.model import default_device
 from grlora.storage import Folder
 
 

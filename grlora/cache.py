@@ -10,7 +10,7 @@ from filelock import FileLock
 from pyarrow import fs
 
 from grlora.errors import InputError
-from grlora.storage import PARTIAL, Folder
+from grlora.storage import PARTIAL, Folder, with_advice
 
 
 def cache_folder() -> Path:
@@ -51,4 +51,4 @@ def local_path(location: str) -> Path:
     try:
         return Path(source.path) if source.is_local else _fetch(source)
     except OSError as error:
-        raise InputError(f"Cannot fetch {location}: {error}") from None
+        raise InputError(f"Cannot fetch {location}: {with_advice(error)}") from None

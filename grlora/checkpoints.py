@@ -45,7 +45,7 @@ class Checkpoints:
         except (FileNotFoundError, ValueError):
             return None
         facts = self.folder.read_versioned(f"{task_name(index)}.json", FORMAT)
-        is_sound = facts["sha256"] == hashlib.sha256(content).hexdigest() and facts["parent"] == parent
+        is_sound = facts.get("sha256") == hashlib.sha256(content).hexdigest() and facts.get("parent") == parent
         return (content, facts) if is_sound else None
 
     def content(self, index: int) -> bytes:

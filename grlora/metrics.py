@@ -18,10 +18,11 @@ def summarise(history: Sequence[Counts | None]) -> dict[str, Any]:
     matrix = np.full((tasks, tasks), np.nan)
     mean, weighted, routed = (np.full(tasks, np.nan) for _ in range(3))
     for task, counts in enumerate(history):
-        if counts is not None:
+        if counts is not None and any(counts["images"]):
             images, correct = np.array(counts["images"]), np.array(counts["correct"])
-            matrix[task, : task + 1] = 100 * correct / images
-            mean[task], weighted[task] = matrix[task, : task + 1].mean(), 100 * correct.sum() / images.sum()
+            # A published validation split may have no image of a task, which then stays out of the mean.
+            matrix[task, : task + 1] = 100 * correct / np.where(images > 0, images, np.nan)
+            mean[task], weighted[task] = np.nanmean(matrix[task, : task + 1]), 100 * correct.sum() / images.sum()
             if counts["routed"] is not None:
                 routed[task] = 100 * sum(counts["routed"]) / images.sum()
     old = range(tasks - 1)

@@ -1,65 +1,35 @@
 """A trained model: its folder, and predictions from it. The frozen backbone is not in the folder."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 
-from grlora.checkpoints import Checkpoints, pack, task_name, unpack
 from grlora.config import Config
 from grlora.data.catalog import Encoded
-from grlora.data.decode import collate, decode
+from grlora.data.decode import Decoded, collate, decode
 from grlora.data.images import permute, prefetched
+from grlora.data.pictures import UnreadableError
 from grlora.data.stream import TaskInfo
 from grlora.data.views import Views
 from grlora.errors import InputError
+from grlora.machine import default_device
 from grlora.methods import method_class
-from grlora.methods.base import BUFFER, Head
+from grlora.methods.base import Head
+from grlora.model_files import HEAD, model_folder, read_description, read_tensors, task_file
 from grlora.models import Tensors
 from grlora.storage import Folder
 
-FORMAT = 1
-
-
-def model_config(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key != "data.path"}
-
-
-def write_model(
-    target: Folder,
-    settings: Mapping[str, Any],
-    weights: str,
-    tasks: list[list[str]],
-    records: Iterable[bytes],
-    head: bytes,
-) -> None:
-    """`model.json` is written last, so a folder that has one is whole."""
-    replaced = method_class(Config.from_flat(settings)).replaced
-    target.delete()
-    for index, content in enumerate(records):
-        dropped = (BUFFER, *(replaced if index < len(tasks) - 1 else ()))
-        kept = {name: tensor for name, tensor in unpack(content).items() if not name.startswith(dropped)}
-        target.write(f"{task_name(index)}.safetensors", pack(kept))
-    target.write("head.safetensors", head)
-    target.write_json(
-        "model.json", {"format": FORMAT, "config": model_config(settings), "weights": weights, "tasks": tasks}
-    )
-
-
-def export_model(run: Folder, head_key: str, result: dict[str, Any], weights: str, target: Folder) -> None:
-    records = map(Checkpoints(run).content, range(result["tasks"]))
-    head = (run / "heads").read(f"{head_key}.safetensors")
-    write_model(target, result["config"], weights, result["task_classes"], records, head)
-
-
-def model_folder(path: str | Path) -> Folder:
-    """A model's own folder, given that or its run's or study's."""
-    folder = Folder.at(path)
-    return folder / "model" if folder.has("model/model.json") else folder
+LEAST_COMPANY = 16
+NO_STATISTICS = (
+    "This model was saved without batch-norm statistics, so it takes them from the images that it is given: at least "
+    f"{LEAST_COMPANY} different ones, in an even mix of the task's classes. Train it again, into a new --output, to "
+    "predict images alone."
+)
 
 
 class Predicted(NamedTuple):
@@ -69,8 +39,13 @@ class Predicted(NamedTuple):
 
 class Model:
     def __init__(self, folder: Folder, device: torch.device, changes: Mapping[str, Any]) -> None:
-        description = folder.read_versioned("model.json", FORMAT)
-        self.config = Config.from_flat(description["config"] | dict(changes))
+        description = read_description(folder)
+        # Whatever its evaluation did, a saved model must not let an image's company change the answer.
+        self.config = Config.from_flat(description["config"] | dict(changes) | {"eval.batch_norm": "stored"})
+
+        def tensors(name: str) -> Tensors:
+            return {key: tensor.to(device) for key, tensor in read_tensors(folder, name, description).items()}
+
         self.method = method_class(self.config)(self.config, device)
         if self.method.check(self.config) != description["weights"]:
             raise InputError(
@@ -81,9 +56,10 @@ class Model:
         for index, names in enumerate(description["tasks"]):
             first = self.tasks[-1].stop if self.tasks and self.config.data.stream != "permuted" else 0
             self.tasks.append(TaskInfo(index, first, names))
-            self.method.absorb(self.tasks[-1], _read_tensors(folder, task_name(index), device))
-        self.class_names = [name for task in self.tasks for name in task.class_names][: self.tasks[-1].stop]
-        self._head = Head(self.config, _read_tensors(folder, "head", device))
+            self.method.absorb(self.tasks[-1], tensors(task_file(index)))
+        self._names = [name for task in self.tasks for name in task.class_names]
+        self.class_names = list(dict.fromkeys(self._names))  # Permuted tasks and domains repeat theirs.
+        self._head = Head(self.config, tensors(HEAD))
         self._views = Views(self.config, device)
 
     def predict(self, images: Iterable[Encoded | str], task: int | None = None) -> list[Predicted]:
@@ -95,18 +71,50 @@ class Model:
 
     def stream(self, images: Iterable[Encoded | str], task: int | None = None) -> Iterator[Predicted]:
         """`predict`, holding only a few batches in memory."""
+        for outcome in self.attempts(images, task):
+            if isinstance(outcome, UnreadableError):
+                raise outcome
+            yield outcome
+
+    def attempts(
+        self, images: Iterable[Encoded | str], task: int | None = None
+    ) -> Iterator[Predicted | UnreadableError]:
+        """`stream`, with the error in the place of each image that cannot be read."""
         if _is_one_image(images):
             images = [images]  # type: ignore[list-item]
-        info, views = self._task(task), self._views
+        info, size = self._task(task), self.config.eval.batch_size
         remaining = (Path(image) if isinstance(image, str) else image for image in images)
-        batches = iter(lambda: list(islice(remaining, self.config.eval.batch_size)), [])
-        for pixels in prefetched(lambda batch: collate([decode(image, views) for image in batch], views), batches):
-            inputs = views(pixels.to(views.device))
-            if info is not None and self.config.data.stream == "permuted":
-                inputs = permute(inputs, info.permutation(self.config).to(views.device))
-            (prediction,) = self.method.predict(inputs, [self._head], info)
-            for label, confidence in zip(prediction.labels.tolist(), prediction.confidences.tolist(), strict=True):
-                yield Predicted(self.class_names[label], confidence)
+        batches = iter(lambda: list(islice(remaining, size)), [])
+        decoded = prefetched(lambda batch: list(map(self._decode, batch)), batches)
+        needs_company = self.method.needs_company(info)
+        for batch in [[image for part in decoded for image in part]] if needs_company else decoded:
+            readable = [image for image in batch if not isinstance(image, UnreadableError)]
+            answers = iter((self._in_company if needs_company else self._answers)(readable, info) if readable else ())
+            yield from (image if isinstance(image, UnreadableError) else next(answers) for image in batch)
+
+    def _decode(self, image: Encoded) -> Decoded | UnreadableError:
+        try:
+            return decode(image, self._views, is_checked=False)
+        except UnreadableError as error:
+            return error
+
+    def _answers(self, images: Sequence[Decoded], task: TaskInfo | None) -> list[Predicted]:
+        views = self._views
+        inputs = views(collate(images, views).to(views.device))
+        if task is not None and self.config.data.stream == "permuted":
+            inputs = permute(inputs, task.permutation(self.config).to(views.device))
+        (prediction,) = self.method.predict(inputs, [self._head], task)
+        pairs = zip(prediction.labels.tolist(), prediction.confidences.tolist(), strict=True)
+        return [Predicted(self._names[label], confidence) for label, confidence in pairs]
+
+    def _in_company(self, images: Sequence[Decoded], task: TaskInfo | None) -> list[Predicted]:
+        """For a model of format 1 with batch norm. Files are often sorted by class, so each batch takes every n-th."""
+        if len({pixels.tobytes() for pixels, _ in images}) < LEAST_COMPANY:
+            raise InputError(NO_STATISTICS)
+        warnings.warn(NO_STATISTICS, stacklevel=2)
+        count = -(-len(images) // max(self.config.eval.batch_size, 2 * LEAST_COMPANY))
+        answers = [self._answers(images[start::count], task) for start in range(count)]
+        return [answers[index % count][index // count] for index in range(len(images))]
 
     def _task(self, task: int | None) -> TaskInfo | None:
         if not self.method.needs_task:
@@ -124,18 +132,13 @@ def _is_one_image(images: object) -> bool:
     return isinstance(images, str | bytes | Path) or not isinstance(images, Iterable)
 
 
-def _read_tensors(folder: Folder, name: str, device: torch.device) -> Tensors:
-    try:
-        return {key: tensor.to(device) for key, tensor in unpack(folder.read(f"{name}.safetensors")).items()}
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{folder}/{name}.safetensors is missing or damaged ({error}).") from None
+def load(
+    path: str | Path, device: str | None = None, weights: str | Path | None = None, pixel_max: float | None = None
+) -> Model:
+    """Open a run's or a study's `model` folder.
 
-
-def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
-def load(path: str | Path, device: str | None = None, weights: str | Path | None = None) -> Model:
-    """Open a run's or a study's `model` folder. `weights` is a local copy of the backbone's safetensors file."""
-    changes = {"model.weights": str(weights)} if weights else {}
-    return Model(model_folder(path), torch.device(device) if device else default_device(), changes)
+    `weights` is a local copy of the backbone's safetensors file. `pixel_max` replaces the setting `data.pixel_max`.
+    """
+    changes = {"model.weights": weights and str(weights), "data.pixel_max": pixel_max}
+    given = {key: value for key, value in changes.items() if value is not None}
+    return Model(model_folder(path), torch.device(device) if device else default_device(), given)

@@ -1,5 +1,6 @@
 """From a preset and a user's values to a checked config, and to the identity of the run that it makes."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,20 +9,24 @@ import torch
 
 from grlora.config import HEAD_KEYS, Config
 from grlora.config.files import load_preset
+from grlora.config.former import ADDED, without_added
 from grlora.config.schema import flatten
-from grlora.data.images import require_readable
-from grlora.data.stream import build_stream, data_fingerprint
+from grlora.data.pictures import require_readable
+from grlora.data.stream import build_stream, data_fingerprint, stream_summary
 from grlora.errors import InputError
 from grlora.methods import METHODS, method_class
+from grlora.models.pretrained import preprocessing
 from grlora.projectors import PROJECTORS, projector_class
 from grlora.text import setting_text, short_hash
 
-DEFAULT_PRESET = "quick"
+# Where the files lie and how they are found. What was found counts by its digest.
+LOCATING = {"data.path", "data.layout", "data.label_column", "model.weights"}
 
 # The settings that switch others on, for telling a user what would read an unread one.
 _SWITCHES: list[dict[str, Any]] = [
     *({"projector.kind": kind} for kind in PROJECTORS),
     *({"data.stream": stream} for stream in ("split", "superclass", "datasets")),
+    {"data.path": "FOLDER"},
     {"data.task_classes": None},
     {"data.val_per_class": None},
     {"routing.kind": "shortlist"},
@@ -37,8 +42,13 @@ _SWITCHES: list[dict[str, Any]] = [
 ]
 
 
+def default_preset(values: Mapping[str, Any]) -> str:
+    """The toy preset would make a toy of a user's own images."""
+    return "quick" if flatten(values).get("data.path") is None else "folder"
+
+
 def _absolute(path: str) -> str:
-    return path if "://" in path else str(Path(path).expanduser().absolute())
+    return path if "://" in path else str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111
 
 
 def with_absolute_paths(config: Config) -> Config:
@@ -55,13 +65,18 @@ def with_absolute_paths(config: Config) -> Config:
 
 
 def resolve(preset: str, values: Mapping[str, Any]) -> Config:
-    """Later sources win: the method's defaults, the preset, `values`. A value that is not read is dropped."""
+    """Later sources win: the method's and backbone's defaults, the preset, `values`.
+
+    A value that is not read is dropped.
+    """
     chosen, values = load_preset(preset), flatten(values)
     named = Config.from_flat(chosen.settings | values)
     method = method_class(named)
-    given = chosen.values(method.family, named.method) | values
-    kind = with_absolute_paths(Config.from_flat(given)).projector.kind
-    config = with_absolute_paths(Config.from_flat(method.defaults | projector_class(kind).defaults | given))
+    given = chosen.values(method.family, named.method, named.data.path is not None) | values
+    parts = with_absolute_paths(Config.from_flat(given))
+    backbone = preprocessing(parts.model.name) if method.family == "vit" else {}
+    defaults = method.defaults | backbone | projector_class(parts.projector.kind).defaults
+    config = with_absolute_paths(Config.from_flat(defaults | given))
     return Config.from_flat(effective(config))
 
 
@@ -97,8 +112,9 @@ def require_read(keys: Iterable[str], configs: Sequence[Config]) -> None:
         )
 
 
-def single_config(preset: str, values: Mapping[str, Any]) -> Config:
-    config = resolve(preset, values)
+def single_config(preset: str, values: Mapping[str, Any], kept: Mapping[str, Any] | None = None) -> Config:
+    """`kept` holds the defaults of a stored run, which come between the preset and `values`."""
+    config = resolve(preset, {**(kept or {}), **flatten(values)})
     require_read(flatten(values), [config])
     return config
 
@@ -110,11 +126,21 @@ def check(config: Config) -> dict[str, str]:
         if channels == 2 or (isinstance(value, list) and len(value) != channels):
             raise InputError(f"model.channels must be 1 or 3, and {key} must have one value or one for each.")
     tasks = build_stream(config, torch.device("cpu"))
-    if config.train.schedule == "plateau" and tasks[0].val is None:
-        raise InputError("train.schedule=plateau follows the validation loss. Set data.validation, such as 0.1.")
+    if config.train.schedule == "plateau" and not all(task.val for task in tasks):
+        raise InputError(
+            "train.schedule=plateau needs validation images of every task. Set data.validation, such as 0.1."
+        )
+    if tasks[0].val is not None and not any(task.val for task in tasks):
+        raise InputError("The data's validation split has no image of the chosen classes. Choose more classes.")
     inputs = input_digests(config)
-    require_readable(part.store for task in tasks for part in (task.train, task.val, task.test) if part)
+    method_class(config).check_stream(config, tasks)
+    stores = dict.fromkeys(part.store for task in tasks for part in (task.train, task.val, task.test) if part)
+    require_readable((samples for store in stores for samples in store.parts), config.data.pixel_max)
     return inputs
+
+
+def data_summary(config: Config) -> str:
+    return stream_summary(config.data, build_stream(config, torch.device("cpu")))
 
 
 def input_digests(config: Config) -> dict[str, str]:
@@ -126,8 +152,9 @@ def input_digests(config: Config) -> dict[str, str]:
 
 def training_identity(config: Config, inputs: Mapping[str, str]) -> dict[str, Any]:
     """All that decides the checkpoints. Files count by their content, wherever they lie."""
-    ignored = HEAD_KEYS | {"data.path", "model.weights"}
-    identity = {key: value for key, value in effective(config).items() if key not in ignored}
+    identity = {
+        key: value for key, value in without_added(effective(config)).items() if key not in HEAD_KEYS | LOCATING
+    }
     return identity | {f"content of the {name}": digest for name, digest in inputs.items()}
 
 
@@ -136,8 +163,8 @@ def head_identity(config: Config) -> dict[str, Any]:
 
 
 def require_same(stored: Mapping[str, Any], wanted: Mapping[str, Any], place: object) -> None:
-    """Refuse to continue other work. A setting newer than the folder counts as its default."""
-    defaults = Config().flat()
+    """Refuse to continue other work. A setting newer than the folder counts as the value that it acted on."""
+    defaults = Config().flat() | ADDED
     differences = [
         f"  {key}: was {before!r}, now {after!r}"
         for key in sorted(stored.keys() | wanted.keys())
@@ -146,3 +173,18 @@ def require_same(stored: Mapping[str, Any], wanted: Mapping[str, Any], place: ob
     if differences:
         lines = [f"{place} was made with other settings:", *differences, "Restore them, or choose a new --output."]
         raise InputError("\n".join(lines))
+
+
+def require_alike(config: Config, earlier: Mapping[str, Any], workers: int, is_on_gpu: bool) -> None:
+    """Refuse to add to results that came about under other conditions. `earlier` is a result's `environment`."""
+    conditions = method_class(config).conditions
+    before, now = (
+        conditions(config, earlier["workers"], earlier["device"] != "cpu"),
+        conditions(config, workers, is_on_gpu),
+    )
+    for name in before:
+        if before[name] != now[name]:
+            raise InputError(
+                f"The results so far have {name} {before[name]}, and the next would have {now[name]}, which gives "
+                f"{config.model.name} other results. Continue with {name} {before[name]}, or choose a new --output."
+            )

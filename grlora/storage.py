@@ -2,26 +2,38 @@
 
 import json
 import os
+import re
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from filelock import FileLock, Timeout
 from pyarrow import fs
 
 from grlora.errors import DISK_FULL, InputError, redact
 
 PARTIAL = ".partial"
+LEASE = ".lease-"
+
+
+def _unguarded() -> None:
+    pass
+
+
+def with_advice(error: OSError) -> str:
+    """pyarrow speaks TLS to an S3 endpoint unless it is told otherwise, and then reports only a failed handshake."""
+    is_handshake = re.search(r"curlCode: 35|SSL connect error|wrong version number", str(error))
+    return f"{error}. If the server speaks plain HTTP, add &scheme=http to the URI." if is_handshake else str(error)
 
 
 @dataclass(frozen=True)
 class Folder:
     system: fs.FileSystem
     path: str
+    guard: Callable[[], None] = _unguarded  # Called before each change, and raises if it must not be made.
 
     @classmethod
     def at(cls, location: str | Path) -> "Folder":
@@ -42,24 +54,33 @@ class Folder:
         return self.path if self.is_local else f"{self.system.type_name}://{self.path}"
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(self.system, f"{self.path}/{name}")
+        return replace(self, path=f"{self.path}/{name}")
+
+    def sibling(self, location: str) -> "Folder | None":
+        """The folder that prints as `location`, if it lies on this kind of file system."""
+        prefix = str(self).removesuffix(self.path)
+        is_alike = location.startswith(prefix) and ("://" in location) != self.is_local
+        return Folder(self.system, location.removeprefix(prefix)) if is_alike else None
 
     def has(self, name: str) -> bool:
         try:
             return bool(self.system.get_file_info(f"{self.path}/{name}").type != fs.FileType.NotFound)
         except OSError as error:
-            raise InputError(redact(f"Cannot open {self}: {error}")) from None
+            raise InputError(redact(f"Cannot open {self}: {with_advice(error)}")) from None
+
+    def entries(self) -> list[fs.FileInfo]:
+        return list(self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True)))
 
     def names(self) -> list[str]:
         """The files and folders directly inside, less those of writes that never finished."""
-        entries = self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
-        return sorted(entry.base_name for entry in entries if not entry.base_name.endswith(PARTIAL))
+        return sorted(entry.base_name for entry in self.entries() if not entry.base_name.endswith(PARTIAL))
 
     def read(self, name: str) -> bytes:
         with self.system.open_input_stream(f"{self.path}/{name}", compression=None) as stream:
             return bytes(stream.read())
 
     def write(self, name: str, content: bytes) -> None:
+        self.guard()
         if not self.is_local:  # An object store shows an object only once it is complete.
             with self.system.open_output_stream(f"{self.path}/{name}", compression=None) as stream:
                 stream.write(content)
@@ -91,7 +112,26 @@ class Folder:
             elif kind == fs.FileType.File:
                 other.write(name, self.read(name))
 
+    def move_to(self, other: "Folder", names: list[str]) -> None:
+        self.guard()
+        for name in names:
+            self.system.move(f"{self.path}/{name}", f"{other.path}/{name}")
+
+    def remove(self, name: str) -> None:
+        """Delete a file, if it is there."""
+        self.guard()
+        with suppress(FileNotFoundError):
+            self.system.delete_file(f"{self.path}/{name}")
+
+    def remove_abandoned(self) -> None:
+        """Delete what `write` left when its process was killed."""
+        for file in Path(self.path).rglob(f".*{PARTIAL}") if self.is_local else ():
+            if re.fullmatch(r"\.[0-9a-f]{32}", file.stem):
+                file.unlink(missing_ok=True)
+
     def delete(self) -> None:
+        """Delete the folder and all in it. Only for folders where users keep nothing."""
+        self.guard()
         if self.system.get_file_info(self.path).type == fs.FileType.Directory:
             self.system.delete_dir(self.path)
 
@@ -116,39 +156,16 @@ class Folder:
         try:
             names = self.names()
         except OSError as error:
-            raise InputError(redact(f"Cannot use {self} as an output folder: {error}")) from None
-        if names := [name for name in names if name not in (".lock", ".DS_Store")]:
+            raise InputError(redact(f"Cannot use {self} as an output folder: {with_advice(error)}")) from None
+        if names := [name for name in names if name not in (".lock", ".DS_Store") and not name.startswith(LEASE)]:
             raise InputError(f"{self} already holds other files, such as {names[0]!r}. Choose a new --output.")
 
     def require_writable(self) -> None:
         name = f".{uuid.uuid4().hex}{PARTIAL}"
         try:
             self.write(name, b"")
-            self.system.delete_file(f"{self.path}/{name}")
+            self.remove(name)
         except OSError as error:
             if error.errno in DISK_FULL:
                 raise
             raise InputError(redact(f"Cannot write {self}: {error}")) from None
-
-    @contextmanager
-    def locked(self, marker: str) -> Iterator[None]:
-        """Keep other processes from writing a folder that is empty or holds our file `marker`."""
-        if not self.has(marker):
-            self.require_empty()
-        if not self.is_local:  # Object stores have no locks.
-            self.require_writable()
-            yield
-            return
-        lock = FileLock(Path(self.path, ".lock"), blocking=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"Another process is writing {self}. Wait for it, or choose a new --output.") from None
-        except OSError as error:
-            raise InputError(f"Cannot write {self}: {error.strerror}.") from None
-        try:
-            for abandoned in Path(self.path).rglob(f".*{PARTIAL}"):
-                abandoned.unlink(missing_ok=True)
-            yield
-        finally:
-            lock.release()

@@ -13,7 +13,8 @@ import ray.train.torch
 from grlora import distributed
 from grlora.loop import Report, run_single
 from grlora.loop.result import flat_metrics
-from grlora.settings import DEFAULT_PRESET, single_config
+from grlora.loop.single import config_for, kept_defaults
+from grlora.settings import data_summary
 from grlora.storage import Folder
 
 
@@ -24,11 +25,13 @@ def train_func(config: Mapping[str, Any]) -> None:
     The last checkpoint also holds `result.json` and `model/`.
     """
     values = dict(config)  # It must have no default: Ray Train would then call this without it.
-    settings = single_config(values.pop("preset", DEFAULT_PRESET), values)
     with tempfile.TemporaryDirectory(prefix="grlora-") as scratch:
         if (earlier := ray.train.get_checkpoint()) and distributed.rank() == 0:
             earlier.to_directory(scratch)
-        upload = _Uploader()
+        kept = distributed.from_first(lambda: kept_defaults(Folder.at(scratch)))
+        settings, upload = config_for(values.pop("preset", None), values, kept), _Uploader()
+        if distributed.rank() == 0:
+            print(data_summary(settings), flush=True)
         for event in run_single(settings, Folder.at(scratch), ray.train.torch.get_device()):
             if isinstance(event, Report) and (event.is_new or event.done == event.tasks):
                 ray.train.report(

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-VERSION = "0.2.0"  # Here, because cluster nodes and MLflow models run a copy that is not installed.
+VERSION = "0.3.0"  # Here, because cluster nodes and MLflow models run a copy that is not installed.
 LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow", "pydantic", "safetensors")
 
 

@@ -10,6 +10,7 @@ from helpers import DIGITS, VIT, options, result_of, write_classes
 
 from grlora.config.files import load_preset, yaml_files
 from grlora.errors import InputError, redact
+from grlora.lease import leased
 from grlora.settings import resolve
 from grlora.storage import Folder
 from grlora.study.allocation import Allocation, Placement, allocate
@@ -61,7 +62,7 @@ def test_help_imports_no_torch_and_the_loop_no_ray_or_mlflow(command):
     ],
 )
 def test_bad_input_exits_with_status_2_and_names_the_cause(arguments, message, grlora, monkeypatch):
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr("grlora.study.allocation.usable_gpus", lambda: 0)
     status, _, errors = grlora(*arguments.split())
     assert status == 2 and message in errors and "Traceback" not in errors
     assert not Path("runs").exists()
@@ -134,7 +135,7 @@ def test_other_work_in_the_output_folder_is_never_overwritten(grlora):
     grlora("train", *SMALL, "--output", "run")
     status, _, errors = grlora("train", *SMALL, "--set", "train.lr=0.01", "--output", "run")
     assert status == 2 and "train.lr: was 0.05, now 0.01" in errors
-    with Folder.at("run").locked("run.json"):
+    with leased(Folder.at("run"), "run.json"):
         assert "Another process" in grlora("train", *SMALL, "--output", "run")[2]
     for arguments in (["train", "--output", "."], ["study", "rank_sweep", "--output", "run"]):
         assert "already holds other files" in grlora(*arguments)[2]

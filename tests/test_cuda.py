@@ -1,10 +1,12 @@
 import json
 
+import pandas as pd
 import pytest
 import torch
 from helpers import EVERY_METHOD, ROOT, VIT, assert_near, checkpoints, options, result_of, start, tiny, train
 
 from grlora import load
+from grlora.errors import InputError
 from grlora.loop.fit import epoch_batches
 from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.run import learn
@@ -107,3 +109,24 @@ def test_streamed_images_train_as_kept_ones_do(tmp_path, monkeypatch):
     assert [task["loss"] for task in streamed["training"]] == pytest.approx(
         [task["loss"] for task in kept["training"]], rel=1e-3
     )
+
+
+def test_batch_norm_predicts_alone_as_in_company(tmp_path):
+    config = tiny("irgp", model__name="alexnet", model__image_size=20, train__epochs=3, train__lr=0.01)
+    train(config, tmp_path, CUDA)
+    model, images = load(tmp_path, "cuda"), start(config)[1][0].test.store.fetch()
+    together = [each.confidence for each in model.predict(images, 1)]
+    assert [model.predict([image], 1)[0].confidence for image in images] == pytest.approx(together, abs=1e-2)
+
+
+def test_a_run_begun_in_bf16_is_not_continued_in_fp32(tmp_path):
+    train(tiny(), tmp_path, CUDA, tasks=1)
+    with pytest.raises(InputError, match=r"device GPU \(bf16\)"):
+        train(tiny(), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_study_finds_the_gpu(command):
+    arguments = ["study", "rank_sweep", *options(VIT), "--seeds", 1, "--output", "out"]
+    assert "0.25 GPU" in command("-m", "grlora", *arguments, CUDA_VISIBLE_DEVICES="0").stdout
+    assert set(pd.read_parquet("out/results.parquet")["device"]) == {torch.cuda.get_device_name()}

@@ -15,8 +15,9 @@ TINY = {key: value for key, value in VIT.items() if key not in ("data.tasks", "d
 def test_the_rank_sweep_fills_its_folder_and_mlflow_and_prints_only_its_own_lines(command):
     done = command(ROOT / "studies/rank_sweep.py", *options(VIT), "--output", "out")
     lines = done.stdout.splitlines()
-    assert done.stderr == "" and "\x1b" not in done.stdout and lines[0].startswith("Running up to")
-    progress = [line for line in lines[1 : lines.index("")] if "% done" not in line]
+    assert done.stderr == "" and "\x1b" not in done.stdout and lines[1].startswith("Running up to")
+    assert lines[0] == "Data: 6 of 10 classes; 72 training, 6 validation, 60 test images, of 1,797; no file left out."
+    progress = [line for line in lines[2 : lines.index("")] if "% done" not in line]
     assert [line.split()[:2] for line in progress] == [[f"[{n}/8]", "finished"] for n in range(1, 9)]
     assert "Best by validation: lora.rank=" in done.stdout and "grlora ui" in lines[-1]
 

@@ -10,11 +10,14 @@ from typer import Argument, Option
 
 from grlora.errors import DISK_FULL, DivergedError, InputError, explain, redact
 
-Preset = Annotated[str | None, Option(metavar="NAME", help="A named set of settings. The default is quick.")]
+Preset = Annotated[
+    str | None, Option(metavar="NAME", help="A named set of settings. The default is quick, or folder with data.path.")
+]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
 Output = Annotated[str | None, Option(metavar="DIR", help="A folder or an s3:// URI. The same one again resumes.")]
 Workers = Annotated[int, Option(min=1, max=1024, metavar="N", help="DDP workers for each run.")]
 Gpus = Annotated[float | None, Option(metavar="X", help="From 0 to 1. By default, GPUs are used if there are any.")]
+Threads = Annotated[int | None, Option(min=1, max=1024, metavar="N", help="CPU threads for each worker.")]
 Concurrent = Annotated[int | None, Option(min=1, metavar="N", help="The most runs at a time.")]
 Address = Annotated[str | None, Option("--address", metavar="ADDRESS", help="A Ray cluster. RAY_ADDRESS works too.")]
 DryRun = Annotated[bool, Option("--dry-run", help="List the runs and estimate their time and disk.")]
@@ -48,6 +51,7 @@ def study(
     output: Output = None,
     workers: Workers = 1,
     gpus_per_worker: Gpus = None,
+    threads: Threads = None,
     max_concurrent: Concurrent = None,
     address: Address = None,
     dry_run: DryRun = False,
@@ -60,7 +64,7 @@ def study(
     options = {"preset": preset, "seeds": listed, "trials": trials, "hours": hours}
     from grlora.cli import running
 
-    placement = running.Placement(workers, gpus_per_worker, max_concurrent, address)
+    placement = running.Placement(workers, gpus_per_worker, max_concurrent, address, threads)
     running.study(
         name, {k: v for k, v in options.items() if v is not None}, settings, varied, output, placement, dry_run
     )
@@ -76,6 +80,7 @@ def train(
     output: Output = None,
     workers: Workers = 1,
     gpus_per_worker: Gpus = None,
+    threads: Threads = None,
     max_concurrent: Annotated[int | None, Option(min=1, hidden=True)] = None,
     address: Address = None,
     dry_run: DryRun = False,
@@ -88,7 +93,11 @@ def train(
     from grlora.cli import running
 
     running.train(
-        preset or stored_preset, settings, output, running.Placement(workers, gpus_per_worker, 1, address), dry_run
+        preset or stored_preset,
+        settings,
+        output,
+        running.Placement(workers, gpus_per_worker, 1, address, threads),
+        dry_run,
     )
 
 
@@ -117,6 +126,7 @@ def learn(
     output: Annotated[str, Option(metavar="NEW", help="A folder for the larger model. MODEL stays as it is.")],
     assignments: Assignments = None,
     weights: Weights = None,
+    threads: Threads = None,
 ) -> None:
     """Add classes to a saved model, without its old images."""
     from grlora.config.files import parse_assignments
@@ -124,7 +134,7 @@ def learn(
     changes = parse_assignments(assignments or []) | {"data.path": data}
     from grlora.cli.learning import learn_classes
 
-    learn_classes(model, changes | ({"model.weights": weights} if weights else {}), output)
+    learn_classes(model, changes | ({"model.weights": weights} if weights else {}), output, threads)
 
 
 @app.command()
@@ -133,11 +143,28 @@ def predict(
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Images, or folders of them.")],
     task: Annotated[int | None, Option(metavar="N", help="The images' task, for a small net.")] = None,
     weights: Weights = None,
+    assignments: Assignments = None,
+    threads: Threads = None,
 ) -> None:
     """Print path, label and confidence as CSV."""
+    from grlora.config.files import parse_assignments
+
+    changes = parse_assignments(assignments or [])
     from grlora.cli.predicting import print_predictions
 
-    print_predictions(model, paths, task, weights)
+    print_predictions(model, paths, task, weights, changes, threads)
+
+
+@app.command()
+def data(
+    path: Annotated[str, Argument(metavar="PATH", help="A folder, a label file or a Parquet file; or an s3:// URI.")],
+    assignments: Assignments = None,
+) -> None:
+    """Show how a data set is read: its splits, its classes, and every file that is left out."""
+    from grlora.cli.inspecting import show_data
+    from grlora.config.files import parse_assignments
+
+    show_data(path, parse_assignments(assignments or []))
 
 
 @app.command()

@@ -5,16 +5,20 @@ from typing import Any
 from grlora.cli.display import resumable, shortened, show_table
 from grlora.errors import listed
 from grlora.loop.continuation import Added, add_classes
-from grlora.model import default_device, model_folder
+from grlora.machine import default_device, limit_threads
+from grlora.model_files import model_folder
 from grlora.storage import Folder
 
 
-def learn_classes(model: str, changes: dict[str, Any], output: str) -> None:
+def learn_classes(model: str, changes: dict[str, Any], output: str, threads: int | None) -> None:
+    limit_threads(threads)
     folder = Folder.at(output)
     with resumable("Learning") as display:
         for event in add_classes(model_folder(model), changes, folder, default_device()):
             if isinstance(event, Added):
                 added = event
+            elif isinstance(event, str):
+                display.say(event)
             else:
                 display.progress(event.done, event.tasks, {})
     lines = [

@@ -8,9 +8,11 @@ import torch
 from grlora.cli.display import duration, resumable, shortened, show_summary, show_table
 from grlora.config import Config
 from grlora.loop.result import flat_metrics
-from grlora.settings import DEFAULT_PRESET, check, single_config
+from grlora.loop.single import config_for, kept_defaults
+from grlora.settings import check, data_summary, default_preset
 from grlora.storage import Folder
 from grlora.study.allocation import Allocation, Placement, allocate, local_nodes
+from grlora.study.backup import read_description
 from grlora.study.definition import load_definition
 from grlora.study.estimate import Estimator
 from grlora.study.plan import Plan
@@ -46,6 +48,7 @@ def _show_estimate(trainings: list[list[Config]], count: float, workers: int, al
 
 def _dry_run(plan: Plan, placement: Placement) -> None:
     definition, pending = plan.definition, plan.pending()
+    print(f"{data_summary(plan.examples[0].config)}\n")
     if definition.is_adaptive:
         show_table(
             ["variant", "key", "values"],
@@ -77,7 +80,8 @@ def study(
     placement: Placement,
     dry_run: bool,
 ) -> None:
-    definition = load_definition(name, options, settings, space)
+    stored = read_description(Folder.at(output)) if output else None
+    definition = load_definition(name, options, settings, space, stored["definition"]["preset"] if stored else None)
     output = output or _default_output(definition.name, definition.preset, settings)
     if dry_run:
         _dry_run(Plan(definition, Folder.at(output)), placement)
@@ -94,10 +98,13 @@ def study(
 def train(
     preset: str | None, settings: dict[str, Any], output: str | None, placement: Placement, dry_run: bool
 ) -> None:
-    preset = preset or DEFAULT_PRESET
-    config = single_config(preset, settings)
+    shown_preset = preset or default_preset(settings)
+    output = output or _default_output(config_for(preset, settings, {}).method, shown_preset, settings)
+    kept = kept_defaults(Folder.at(output))
+    config = config_for(preset, settings, kept)
     if dry_run:
         check(config)
+        print(data_summary(config))
         _show_estimate(
             [[config]],
             1,
@@ -105,9 +112,9 @@ def train(
             allocate(placement, local_nodes(placement.workers), placement.workers, False),
         )
         return
-    output, name = output or _default_output(config.method, preset, settings), f"{config.method} on {preset}"
+    name = f"{config.method} on {shown_preset}"
     with resumable(name) as display:
-        ending = run_once(config, name, output, placement, display)
+        ending = run_once(config, kept, name, output, placement, display)
     metrics = flat_metrics(ending.outcome)
     shown = ("val_last", "test_last", "test_average", "test_bwt", "test_omega_new", "passes_per_image", "seconds_total")
     print()

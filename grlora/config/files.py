@@ -8,46 +8,18 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from grlora.config.schema import FIELDS, Config, flatten
+from grlora.config.yaml_text import MAX_BYTES, parse_yaml
 from grlora.errors import InputError, unknown
-
-MAX_YAML_BYTES = 2**20
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses repeated and empty keys, which PyYAML would take silently."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, value in node.value:
-            where = f"line {key.start_mark.line + 1}: {key.value!r}"
-            if str(key.value) in seen:
-                raise InputError(f"{where} is given twice. Keep one.")
-            if value.tag.endswith(":null") and value.value == "":
-                raise InputError(f"{where} has no value. Give it one (null means none), or remove it.")
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def parse_yaml(content: bytes | str, origin: str) -> Any:
-    try:
-        return yaml.load(content, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{origin}: {' '.join(str(error).split())}") from None
 
 
 def read_yaml(file: Path | Traversable) -> dict[str, Any]:
     try:
         with file.open("rb") as stream:
-            content = stream.read(MAX_YAML_BYTES + 1)
+            content = stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None
-    if len(content) > MAX_YAML_BYTES:
+    if len(content) > MAX_BYTES:
         raise InputError(f"{file} is larger than 1 MiB, the limit for a YAML file.")
     values = parse_yaml(content, str(file))
     if not isinstance(values, dict):
@@ -67,7 +39,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     values = {}
     for key, text in (_split(assignment, "lora.rank=5") for assignment in assignments):
         is_text = key in FIELDS and FIELDS[key].annotation in (str, str | None) and text != "null"
-        values[key] = text if is_text else parse_yaml(text, key)
+        values[key] = text if is_text else parse_yaml(text, key, key)
     values = flatten(values)
     Config.from_flat(values)  # Now, before the slow imports.
     return values
@@ -76,7 +48,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 def parse_axes(assignments: Iterable[str]) -> dict[str, Any]:
     """KEY=VALUES arguments: a range in braces, or a list, whose brackets may be left out."""
     pairs = (_split(assignment, "lora.rank=[1,5]") for assignment in assignments)
-    return {key: parse_yaml(text if text[0] in "[{" else f"[{text}]", key) for key, text in pairs}
+    return {key: parse_yaml(text if text[0] in "[{" else f"[{text}]", key, key) for key, text in pairs}
 
 
 def read_settings(file: Path) -> tuple[str | None, dict[str, Any]]:
@@ -96,9 +68,11 @@ def yaml_files(package: str) -> dict[str, Traversable]:
 class Preset:
     settings: dict[str, Any]
     by_method: dict[str, dict[str, Any]]  # Keyed by a method's name, or by its family's.
+    without_path: dict[str, Any]  # For the preset's own data only, and not a user's.
 
-    def values(self, family: str, method: str) -> dict[str, Any]:
-        return self.settings | self.by_method.get(family, {}) | self.by_method.get(method, {})
+    def values(self, family: str, method: str, has_path: bool) -> dict[str, Any]:
+        shared = self.settings | ({} if has_path else self.without_path)
+        return shared | self.by_method.get(family, {}) | self.by_method.get(method, {})
 
 
 @cache
@@ -107,6 +81,7 @@ def load_preset(name: str) -> Preset:
     if name not in known:
         raise unknown("preset", name, known)
     content = read_yaml(known[name])
-    base = load_preset(content["extends"]) if "extends" in content else Preset({}, {})
+    base = load_preset(content["extends"]) if "extends" in content else Preset({}, {}, {})
     by_method = {method: flatten(values) for method, values in content.get("methods", {}).items()}
-    return Preset(base.settings | flatten(content["set"]), base.by_method | by_method)
+    without_path = flatten(content.get("without_path", {}))
+    return Preset(base.settings | flatten(content["set"]), base.by_method | by_method, without_path)

@@ -1,6 +1,7 @@
 """Every setting, with its type, default and help text."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -33,6 +34,8 @@ class Section(BaseModel):
     @field_validator("path", "weights", check_fields=False)
     @classmethod
     def _refuse_credentials(cls, location: str | None) -> str | None:
+        if location and "\0" in location:
+            raise ValueError("A path cannot hold a null character")
         if location and redact(location) != location:
             raise ValueError("Settings are published, so give credentials in the environment (AWS_ACCESS_KEY_ID)")
         return location
@@ -40,14 +43,28 @@ class Section(BaseModel):
 
 class Data(Section):
     source: Literal[
-        "digits", "folder", "cifar100", "mnist", "imagenet-r", "imagenet-a", "cub200", "mini-imagenet", "mixture"
+        "digits",
+        "folder",
+        "grocery",
+        "cifar100",
+        "mnist",
+        "imagenet-r",
+        "imagenet-a",
+        "cub200",
+        "mini-imagenet",
+        "mixture",
     ] = setting("digits", "The data set. It decides what happens when `data.path` is not given.")
-    path: str | None = setting(None, "Class folders, Parquet files or a CSV file; or an `s3://` URI.", min_length=1)
-    stream: Literal["split", "permuted", "superclass", "datasets"] = setting(
-        "split", "A task is a group of classes, a pixel permutation, a CIFAR-100 superclass or a data set."
+    path: str | None = setting(None, "Class folders, Parquet files or a label file; or an `s3://` URI.", min_length=1)
+    layout: Literal["auto", "top-folders", "inner-folders"] = setting(
+        "auto", "Which folders are the classes, where the files can be read in two ways."
+    )
+    label_column: str | None = setting(None, "The column of a label or Parquet file that holds the classes.")
+    pixel_max: Positive | None = setting(None, "White in images of over 8 bits; null is 65535, or 1 for floats.")
+    stream: Literal["split", "permuted", "superclass", "datasets", "domains"] = setting(
+        "split", "A task is a group of classes, a pixel permutation, a CIFAR-100 superclass, a data set or a domain."
     )
     classes: Count | None = setting(None, "Use the first so many classes of the order; null is all.")
-    tasks: Count = setting(5, "The number of tasks. Earlier tasks take the classes that are left over.")
+    tasks: int = setting(5, "The number of tasks. Earlier tasks take the classes that are left over.", ge=1, le=1000)
     first_task: Count | None = setting(None, "Classes in the first task, when it is to be larger.")
     order: Literal["seed", "natural"] | list[str] = setting(
         "seed", "The class order: `RandomState(seed).permutation`, the data set's own, or a list of names."
@@ -65,6 +82,11 @@ class Data(Section):
         0.0, "The share of each class's training images held out. Studies make it 0.1 if it is 0.", ge=0, lt=1
     )
 
+    @property
+    def has_parts(self) -> bool:
+        """Whether each task has a folder of its own."""
+        return self.stream in ("datasets", "domains")
+
 
 class Model(Section):
     name: str = setting(
@@ -73,15 +95,19 @@ class Model(Section):
     weights: str = setting("pretrained", "`pretrained`, `random`, or the path or URI of a safetensors file.")
     image_size: int = setting(224, "The side of the network's input, in pixels.", ge=2, le=2048)
     channels: int = setting(3, "1 reads images as grey, 3 as RGB.", ge=1, le=3)
-    mean: float | list[float] = setting(0.5, "Subtracted from pixels in [0, 1]; one value, or one a channel.")
-    std: Positive | list[Positive] = setting(0.5, "Then divides them.")
+    mean: float | list[float] = setting(
+        0.5, "Subtracted from pixels in [0, 1]; one value, or one a channel. A timm ViT brings its own."
+    )
+    std: Positive | list[Positive] = setting(0.5, "Then divides them. A timm ViT brings its own.")
 
 
 class Augment(Section):
     crop_scale: Share = setting(1.0, "Training crops cover at least this share of the area; 1 is no crop.")
     crop_ratio: float = setting(1.0, "Their largest aspect ratio; 1 is square.", ge=1)
     flip: bool = setting(False, "Mirror half of the training images.")
-    test_crop: Share | None = setting(None, "Test on this central share of the short side; null is all the image.")
+    test_crop: Share | None = setting(
+        1.0, "Test on a central square, of this share of the short side; null squashes the whole image."
+    )
     test_interpolation: Literal["bilinear", "bicubic"] = setting("bilinear", "How test images are resized.")
 
 
@@ -158,6 +184,9 @@ class Owm(Section):
 class Eval(Section):
     every: int = setting(1, "Evaluate after every n-th task and the last; 0 is the last only.", ge=0)
     batch_size: Count = setting(256, "Images in a batch without gradients.")
+    batch_norm: Literal["stored", "batch"] = setting(
+        "stored", "Evaluate batch norm with each task's stored statistics or, as GPM's authors do, the test batch's."
+    )
 
 
 class Train(Section):
@@ -165,6 +194,9 @@ class Train(Section):
     lr: Positive = setting(2e-3, "The learning rate.")
     head_lr: Positive = setting(5e-3, "The learning rate of a ViT's cosine head.")
     batch_size: Count = setting(32, "The batch size over all workers together.")
+    last_batch: Literal["weighted", "full"] = setting(
+        "weighted", "An epoch's short last batch counts by its size or, as in most research code, as a full one."
+    )
     optimizer: Literal["adam", "sgd"] = setting("adam", "The optimiser, new for each task.")
     momentum: float = setting(0.0, "SGD's momentum.", ge=0, lt=1)
     schedule: Literal["cosine", "constant", "plateau"] = setting(
@@ -201,7 +233,7 @@ class Config(Section):
         nested: dict[str, Any] = {}
         for key, value in values.items():
             if key not in FIELDS:
-                raise unknown("setting", key, FIELDS)
+                raise unknown("setting", str(key), FIELDS)
             section, _, name = key.rpartition(".")
             (nested.setdefault(section, {}) if section else nested)[name] = value
         try:
@@ -253,3 +285,5 @@ def settings_table() -> str:
 
 # These never change what training does, so runs that differ only in them share one training.
 HEAD_KEYS = keys_of("gms", "align", "routing") | {"eval.every"}
+# Their values are names, which YAML must not turn into numbers, dates or truth values.
+TEXT_KEYS = {key for key, field in FIELDS.items() if re.search(r"\bstr\b", str(field.annotation))}

@@ -1,58 +1,27 @@
 """Decode images into padded batches of pixels."""
 
-import io
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from grlora.data.catalog import Encoded
+from grlora.data.pictures import UnreadableError, read_picture, unknown_range
 from grlora.data.views import Pixels, Views
-from grlora.errors import InputError
 
-UNREADABLE = (OSError, SyntaxError, ValueError, TypeError, Image.DecompressionBombError)
 Decoded = tuple[np.ndarray, float]  # (height, width, channels) uint8, and the original aspect ratio.
 
 
-def _open(image: Encoded) -> Image.Image:
-    if isinstance(image, np.ndarray):
-        return Image.fromarray(image)
-    if isinstance(image, Image.Image):
-        return image.copy()
-    return Image.open(io.BytesIO(image) if isinstance(image, bytes) else image)
+def decode(encoded: Encoded, views: Views, is_checked: bool = True) -> Decoded:
+    """Large images are shrunk to twice the input size, which bounds memory and keeps detail for crops.
 
-
-def fault(encoded: Encoded) -> str | None:
-    """Why the image cannot be read, if it cannot."""
-    try:
-        with _open(encoded) as image:
-            image.draft("L", (1, 1))  # A JPEG is then read to its end, with little of the work.
-            image.load()
-    except UnidentifiedImageError:
-        return "not an image in a format that Pillow reads"
-    except UNREADABLE as error:
-        return str(error)
-    return None
-
-
-def decode(encoded: Encoded, views: Views) -> Decoded:
-    """Large images are shrunk to twice the input size, which bounds memory and keeps detail for crops."""
-    mode, limit = "L" if views.channels == 1 else "RGB", 2 * views.size
-    try:
-        image = _open(encoded)
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I;16"):  # Pillow would clip these at 255.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:  # The colours under transparent pixels are arbitrary.
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        if image.mode != mode:
-            image = image.convert(mode)
-    except UNREADABLE as error:
-        name = encoded if isinstance(encoded, Path) else "an image"
-        raise InputError(f"Cannot read {name}: {error}") from None
-    width, height = image.size
+    A data set's images have been checked together. Any other is refused if it would be read as nearly black.
+    """
+    image, peak = read_picture(encoded, "L" if views.channels == 1 else "RGB", views.white)
+    if not is_checked and peak and peak < 2**12:
+        raise UnreadableError(encoded, f"its {unknown_range(peak)}")
+    (width, height), limit = image.size, 2 * views.size
     if max(width, height) > 1.25 * limit:
         image = image.resize((min(width, limit), min(height, limit)), Image.Resampling.BICUBIC)
     return np.atleast_3d(np.asarray(image)), width / height

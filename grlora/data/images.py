@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,9 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from grlora import distributed
 from grlora.data.catalog import Encoded, Samples
-from grlora.data.decode import Decoded, collate, decode, fault
+from grlora.data.decode import Decoded, collate, decode
 from grlora.data.views import Pixels, Views
-from grlora.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,9 +23,6 @@ R = TypeVar("R")
 # Small batches are prepared together, up to so many values, to spread the cost of each call.
 CHUNK_VALUES = 2**20
 MOST_DECODERS = 14
-MOST_NAMED = 50
-
-_readable: set[int] = set()  # Digests, so that a study checks each image once.
 
 
 def prefetched(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -112,24 +107,6 @@ class PixelStore:
         return loader
 
 
-def require_readable(stores: Iterable[PixelStore]) -> None:
-    """Name all the unreadable images at once."""
-    faults: list[str] = []
-    for part in (part for store in dict.fromkeys(stores) for part in store.parts):
-        samples = part[np.array([digest not in _readable for digest in part.digests.tolist()])]
-        images = samples.fetch() if len(samples) else []
-        batches = (images[start : start + 64] for start in range(0, len(images), 64))
-        causes = [cause for batch in prefetched(lambda batch: list(map(fault, batch)), batches) for cause in batch]
-        for image, row, digest, cause in zip(images, samples.rows, samples.digests.tolist(), causes, strict=True):
-            if cause:
-                faults.append(f"  {image if isinstance(image, Path) else f'row {row + 1} of its split'}: {cause}")
-            else:
-                _readable.add(digest)
-    if faults:
-        heading = f"{len(faults):,} image(s) cannot be read. Repair, convert or remove them:"
-        raise InputError("\n".join([heading, *sorted(faults)[:MOST_NAMED]]))
-
-
 @dataclass(frozen=True)
 class Images:
     store: PixelStore
@@ -174,7 +151,7 @@ class Images:
 
     def split(self, batch_size: int) -> list[np.ndarray]:
         """One pass, in batches of nearly equal size."""
-        return np.array_split(np.arange(len(self)), -(-len(self) // batch_size))
+        return np.array_split(np.arange(len(self)), -(-len(self) // batch_size)) if len(self) else []
 
     def shard(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
         """This worker's part of one pass. The batches themselves do not depend on the number of workers."""

@@ -1,5 +1,6 @@
 """Find a data set: at a path, inside scikit-learn, or by download."""
 
+import os
 import re
 from collections.abc import Iterable
 from functools import lru_cache
@@ -11,16 +12,18 @@ from filelock import FileLock
 
 from grlora.cache import cache_folder, local_path
 from grlora.config.schema import Data
-from grlora.data.catalog import Catalog, Samples, digest
-from grlora.data.folders import read_folders, visible_files
-from grlora.data.listing import listed_files, read_listing
-from grlora.data.parquet import read_parquet
+from grlora.data import label_file
+from grlora.data.catalog import Account, Catalog, Samples, digest
+from grlora.data.layouts import read_label_file, read_tree
+from grlora.data.tree import Tree
 from grlora.errors import InputError
 
 _LAYOUT = "Lay it out as {train,test}/<class>/<image>"
 _UNSPLIT = f"{_LAYOUT}, or leave it as <class>/<image> to have it split 80/20"
 WHERE_TO_GET = {
     "folder": f"Use your own images. {_UNSPLIT}",
+    "grocery": "The Grocery Store Dataset (123 MB, MIT licence) is by Klasson, Zhang and Kjellström, WACV 2019. "
+    "Run `git clone https://github.com/marcusklasson/GroceryStoreDataset`",
     "imagenet-r": f"Get it from https://github.com/hendrycks/imagenet-r. {_UNSPLIT}",
     "imagenet-a": f"Get it from https://github.com/hendrycks/natural-adv-examples. {_UNSPLIT}",
     "cub200": f"Get it from https://www.vision.caltech.edu/datasets/cub_200_2011. {_LAYOUT}",
@@ -29,6 +32,10 @@ WHERE_TO_GET = {
     "cifar100": "Get the Parquet files from https://huggingface.co/datasets/uoft-cs/cifar100 into one folder",
     "mnist": "Get the Parquet files from https://huggingface.co/datasets/ylecun/mnist into one folder",
 }
+MOST_KEPT = 16
+
+# Each catalog that has been read, with the files that it came from and their stamps.
+_kept: dict[tuple[object, ...], tuple[Catalog, list[str], list[tuple[int, int] | None]]] = {}
 
 
 def _missing(source: str, cause: str) -> InputError:
@@ -46,7 +53,7 @@ def _digits() -> Catalog:
 
     digits = load_digits()
     samples = _array_samples(np.round(digits.images * 255 / 16).astype(np.uint8), digits.target)
-    return Catalog.from_splits([str(digit) for digit in range(10)], {"train": samples})
+    return Catalog.from_splits([str(digit) for digit in range(10)], {"train": samples}, Account())
 
 
 @lru_cache(1)
@@ -61,44 +68,57 @@ def _download(source: str) -> Catalog:
     except (OSError, RuntimeError) as error:
         raise _missing(source, f"Could not download {source} ({' '.join(str(error).split())}).") from None
     names = [name.split(" - ")[0] for name in train.classes]
-    return Catalog(names, *(_array_samples(np.asarray(part.data), np.asarray(part.targets)) for part in (train, test)))
+    parts = [_array_samples(np.asarray(part.data), np.asarray(part.targets)) for part in (train, test)]
+    return Catalog(names, parts[0], parts[1])
 
 
-def _is_listing(path: Path) -> bool:
-    return path.suffix.lower() == ".csv" and not path.is_dir()
+def _stamps(files: Iterable[str]) -> list[tuple[int, int] | None]:
+    """Sizes and times, so that a changed file is read again."""
+    stamps: list[tuple[int, int] | None] = []
+    for file in files:
+        try:
+            facts = os.stat(file)  # noqa: PTH116  A Path for each file would be slow.
+            stamps.append((facts.st_size, facts.st_mtime_ns))
+        except FileNotFoundError:
+            stamps.append(None)
+    return stamps
 
 
-@lru_cache(8)
-def _read(root: Path, files: tuple[tuple[Path, int, int], ...]) -> Catalog:
-    """`files` holds sizes and times, so that a changed file is read again."""
-    if _is_listing(root):
-        return read_listing(root)
-    tables = [file for file, _, _ in files if file.suffix.lower() == ".parquet"]
-    return read_parquet(root, tables) if tables else read_folders(root)
+def _read(path: Path, layout: str, label_column: str | None) -> Catalog:
+    tree = Tree.walk(path) if path.is_dir() else None
+    if tree is None and path.suffix.lower() == ".parquet":
+        tree = Tree(path.parent, (path.name,))
+    if tree is None and path.suffix.lower() not in label_file.SUFFIXES:
+        raise InputError(
+            f"{path} must be a folder, a .parquet file or a label file ({', '.join(label_file.SUFFIXES)})."
+        )
+    key = path.absolute(), tree, layout, label_column
+    if (kept := _kept.get(key)) and _stamps(kept[1]) == kept[2]:
+        return kept[0]
+    if tree:
+        catalog, files = read_tree(tree, layout, label_column), [f"{tree.root}/{name}" for name in tree.files]
+    else:
+        catalog = read_label_file(path, label_column)
+        files = [str(file) for file in (path, *(file for part in catalog.splits.values() for file in part.fetch()))]
+    _kept[key] = catalog, files, _stamps(files)
+    if len(_kept) > MOST_KEPT:
+        del _kept[next(iter(_kept))]
+    return catalog
 
 
-def _files(root: Path) -> Iterable[Path]:
-    if root.is_dir():
-        return visible_files(root)
-    if _is_listing(root):
-        return [root, *listed_files(root)]
-    if root.suffix.lower() != ".parquet":
-        raise InputError(f"{root} must be a folder, a .csv file or a .parquet file.")
-    return [root]
-
-
-def read_path(root: Path, source: str = "folder") -> Catalog:
-    if not root.exists():
-        raise _missing(source, f"There is nothing at {root}.")
+def read_path(path: Path, data: Data | None = None) -> Catalog:
+    """The data set in a folder or a file. It is read once, and again only if one of its files changes."""
+    data = data or Data()
     try:
-        stats = ((file, file.stat()) for file in _files(root))
-        return _read(root, tuple((file, stat.st_size, stat.st_mtime_ns) for file, stat in stats))
+        if not path.exists():
+            raise _missing(data.source, f"There is nothing at {path}.")
+        return _read(path, data.layout, data.label_column)
     except (OSError, pa.ArrowException) as error:
-        raise InputError(f"Cannot read the data in {root}: {error}") from None
+        raise InputError(f"Cannot read the data in {path}: {error}") from None
 
 
 def _located(location: str) -> Path:
-    if remote_listing := re.fullmatch(r"(?i)(.+://[^?]+)/([^/?]+\.csv)(\?.*)?", location):
+    if remote_listing := re.fullmatch(r"(?i)(.+://[^?]+)/([^/?]+\.(?:csv|tsv|txt|jsonl))(\?.*)?", location):
         folder, name, options = remote_listing.groups("")
         return local_path(folder + options) / name  # Its images lie beside it.
     return local_path(location)
@@ -107,8 +127,7 @@ def _located(location: str) -> Path:
 def catalogs(data: Data) -> list[Catalog]:
     """The stream's data sets: one, or one for each task."""
     if data.path is not None:
-        parts = data.datasets if data.stream == "datasets" else [""]
-        return [read_path(_located(data.path) / part, data.source) for part in parts]
+        return [read_path(_located(data.path) / part, data) for part in (data.datasets if data.has_parts else [""])]
     if data.source == "digits":
         return [_digits()]
     if data.source in ("cifar100", "mnist"):

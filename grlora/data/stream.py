@@ -12,7 +12,9 @@ from grlora.config import Config, keys_of
 from grlora.config.schema import Data
 from grlora.data.catalog import Catalog, Samples
 from grlora.data.images import Images, PixelStore
+from grlora.data.names import name_key
 from grlora.data.sources import catalogs
+from grlora.data.summary import SPLIT_TITLES, summary
 from grlora.data.superclasses import SUPERCLASSES, TASK_ORDERS
 from grlora.data.views import Views
 from grlora.errors import InputError, listed, unknown
@@ -57,7 +59,7 @@ class Task(TaskInfo):
     @classmethod
     def joined(cls, tasks: Sequence["Task"]) -> "Task":
         """All the tasks as one, in the place of the last."""
-        stop, vals = tasks[-1].stop, [task.val for task in tasks if task.val]
+        stop, vals = tasks[-1].stop, [task.val for task in tasks if task.val is not None]
         return cls(
             tasks[-1].index,
             0,
@@ -77,19 +79,24 @@ def data_keys(data: Data) -> set[str]:
         "permuted": ordering,
         "superclass": {"data.superclass_order", "data.tasks"},
         "datasets": {"data.datasets"},
+        "domains": {"data.datasets"},
     }
     keys = keys_of("data") - set().union(ordering, {"data.first_task"}, *by_stream.values())
+    if data.path is None:
+        keys -= {"data.layout", "data.label_column"}
     return (keys | by_stream[data.stream]) - ({"data.validation"} if data.val_per_class else set())
 
 
 def _labels_of(names: list[str], catalog: Catalog, key: str) -> list[int]:
-    label_of = {name: label for label, name in enumerate(catalog.class_names)}
+    label_of = {name_key(name): label for label, name in enumerate(catalog.class_names)}
+    labels: dict[int, None] = {}
     for name in names:
-        if name not in label_of:
-            raise unknown(f"class in {key}:", name, label_of)
-        if names.count(name) > 1:
+        if name_key(name) not in label_of:
+            raise unknown(f"class in {key}:", name, catalog.class_names)
+        if (label := label_of[name_key(name)]) in labels:
             raise InputError(f"{key} names the class {name!r} twice.")
-    return [label_of[name] for name in names]
+        labels[label] = None
+    return list(labels)
 
 
 def class_order(config: Config, catalog: Catalog) -> list[int]:
@@ -111,7 +118,7 @@ def class_order(config: Config, catalog: Catalog) -> list[int]:
 
 def _task_classes(config: Config, catalog: Catalog) -> list[list[int]]:
     data = config.data
-    if data.stream == "datasets":
+    if data.has_parts:
         return [list(range(len(catalog.class_names)))]
     if data.stream == "permuted":
         return [class_order(config, catalog)] * data.tasks
@@ -165,12 +172,12 @@ def _images(samples: Samples, classes: list[int], first: int, views: Views, budg
     )
 
 
-def _require_images(info: TaskInfo, images: dict[str, Images]) -> None:
+def _require_images(info: TaskInfo, images: dict[str, Images], may_lack_val: bool) -> None:
     present = set(images["train"].labels.tolist())
     if absent := [name for place, name in enumerate(info.class_names, info.first) if place not in present]:
         raise InputError(f"No training image is left for {listed(absent)}: its images are also in other classes.")
     for name, part in images.items():
-        if not len(part):
+        if not len(part) and not (name == "val" and may_lack_val):
             raise InputError(
                 f"Task {info.index + 1} ({listed(info.class_names)}) has no {name} images. Its classes need more."
             )
@@ -182,7 +189,7 @@ def build_stream(config: Config, device: torch.device, earlier: Sequence[TaskInf
     plan = [(catalog, _splits(data, catalog), _task_classes(config, catalog)) for catalog in catalogs(data)]
     count = sum(len(groups) for _, _, groups in plan)
     if not count:
-        raise InputError("data.stream=datasets needs data.datasets: the folders inside data.path.")
+        raise InputError(f"data.stream={data.stream} needs data.datasets: the folders inside data.path.")
     is_permuted = data.stream == "permuted"
     tasks: list[Task] = []
     for catalog, splits, groups in plan:
@@ -197,7 +204,8 @@ def build_stream(config: Config, device: torch.device, earlier: Sequence[TaskInf
                     )
                     for name, samples in splits.items()
                 }
-                _require_images(info, images)
+                # A published validation split need not cover every class.
+                _require_images(info, images, may_lack_val=catalog.val is not None)
             if is_permuted:
                 permutation = info.permutation(config)
                 images = {
@@ -207,6 +215,20 @@ def build_stream(config: Config, device: torch.device, earlier: Sequence[TaskInf
                 Task(info.index, first, info.class_names, classes, images["train"], images["test"], images.get("val"))
             )
     return tasks
+
+
+def stream_summary(data: Data, tasks: Sequence[Task]) -> str:
+    """One line on the classes and images that the tasks take from the data."""
+    distinct = tasks[:1] if data.stream == "permuted" else tasks
+    used = {split: sum(len(getattr(task, split) or ()) for task in distinct) for split in SPLIT_TITLES}
+    return summary(catalogs(data), sum(len(task.classes) for task in distinct), used)
+
+
+def same_classes(tasks: Sequence[TaskInfo]) -> list[int]:
+    """For each of the tasks' classes, the place of the first class of that name. Only domains repeat a name."""
+    first: dict[str, int] = {}
+    names = (name for task in tasks for name in task.class_names)
+    return [first.setdefault(name_key(name), place) for place, name in enumerate(names)]
 
 
 def data_fingerprint(data: Data) -> str:

@@ -63,6 +63,7 @@ class Views:
 
     def __init__(self, config: Config, device: torch.device) -> None:
         self.augment, self.device = config.augment, device
+        self.white = config.data.pixel_max
         self.size, self.channels = config.model.image_size, config.model.channels
         self.mean, self.std = (
             torch.tensor(values, device=device).reshape(-1, 1, 1) for values in (config.model.mean, config.model.std)
@@ -78,7 +79,7 @@ class Views:
         if noise is not None and augment.crop_scale < 1:
             extents = _random_extents(pixels.aspects, noise[:, 3:], augment.crop_scale, augment.crop_ratio)
             images = self._resize(images, pixels.sizes, (1 - extents) * noise[:, 1:3], extents, "bilinear")
-        elif augment.test_crop or not pixels.is_input_size:
+        elif augment.test_crop not in (None, 1) or not pixels.is_input_size:
             extents = torch.ones_like(pixels.sizes)
             if augment.test_crop:
                 extents = augment.test_crop * _largest_extents(pixels.aspects, 1.0)

@@ -1,24 +1,26 @@
 """Add classes to a saved model, without any of the images that it has learnt."""
 
 import hashlib
-import unicodedata
 from collections.abc import Generator, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 
-from grlora.checkpoints import Checkpoints, pack, task_name
+from grlora.checkpoints import Checkpoints, pack
 from grlora.config import Config
-from grlora.data.stream import Task, build_stream
+from grlora.data.names import name_key
+from grlora.data.stream import Task, build_stream, stream_summary
 from grlora.errors import InputError, listed
+from grlora.lease import leased
 from grlora.loop.evaluate import accuracies
 from grlora.loop.fit import Progress
 from grlora.loop.run import advance
 from grlora.loop.single import claim
 from grlora.methods import method_class
 from grlora.methods.base import Head
-from grlora.model import FORMAT, Model, write_model
+from grlora.model import Model
+from grlora.model_files import DESCRIPTION, HEAD, read_description, task_file, write_model
 from grlora.projectors import PROJECTORS
 from grlora.settings import check, effective, require_read, with_absolute_paths
 from grlora.storage import Folder
@@ -32,6 +34,9 @@ ONE_TASK: dict[str, Any] = {
     "data.class_pool": "all",
 }
 ONE_TASK |= {"data.tasks": 1, "data.classes": None, "data.first_task": None, "data.task_classes": None}
+# How the model's own images were found and limited says nothing about the new ones.
+ALL_IMAGES: dict[str, Any] = {"data.layout": "auto", "data.label_column": None}
+ALL_IMAGES |= {"data.train_per_class": None, "data.val_per_class": None, "data.test_per_class": None}
 
 
 class Added(NamedTuple):
@@ -49,8 +54,9 @@ def _config(stored: Config, changes: Mapping[str, Any]) -> Config:
         raise InputError(f"The model has a projector of its own. If you trust it, add --set projector.kind={kind}")
     if kind in PROJECTORS and changes.get("projector.kind", kind) != kind:
         raise InputError(f"The model's projector is {kind}, and that cannot change.")
-    unvalidated = {} if stored.train.schedule == "plateau" else {"data.val_per_class": None}
-    config = with_absolute_paths(stored.replace(ONE_TASK | unvalidated | dict(changes)))
+    is_validated = changes.get("train.schedule", stored.train.schedule) == "plateau"
+    validation = {"data.validation": (stored.data.validation or 0.1) if is_validated else 0}
+    config = with_absolute_paths(stored.replace(ONE_TASK | ALL_IMAGES | validation | dict(changes)))
     if "permuted" in (stored.data.stream, config.data.stream):
         raise InputError("A permuted stream has one head for one set of classes, so it cannot take new ones.")
     require_read(changes, [config])
@@ -58,25 +64,29 @@ def _config(stored: Config, changes: Mapping[str, Any]) -> Config:
 
 
 def _require_new(stream: list[Task], model: Model) -> None:
-    known = {unicodedata.normalize("NFC", name) for name in model.class_names}
+    known = set(map(name_key, model.class_names))
     names = [name for task in stream for name in task.class_names]
-    if again := [name for name in names if unicodedata.normalize("NFC", name) in known]:
+    if again := [name for name in names if name_key(name) in known]:
         raise InputError(f"The model already has {listed(again)}. It learns each class once, so give only new ones.")
 
 
 def add_classes(
-    source: Folder, changes: Mapping[str, Any], folder: Folder, device: torch.device
-) -> Generator[Progress | Added, None, None]:
-    """Learn the classes at `changes["data.path"]`, and write `folder/model`. It resumes as a run does."""
-    config = _config(Config.from_flat(source.read_versioned("model.json", FORMAT)["config"]), changes)
+    source: Folder, changes: Mapping[str, Any], output: Folder, device: torch.device
+) -> Generator[str | Progress | Added, None, None]:
+    """Learn the classes at `changes["data.path"]`, and write `output/model`. It resumes as a run does.
+
+    It yields a summary of the data, then its progress, and last what was added.
+    """
+    config = _config(Config.from_flat(read_description(source)["config"]), changes)
     model = Model(source, device, config.flat())
     method, earlier = model.method, model.tasks
     stream = build_stream(config, device, earlier)
     _require_new(stream, model)
-    origin = hashlib.sha256(source.read("model.json") + source.read("head.safetensors")).hexdigest()[:16]
+    origin = hashlib.sha256(source.read(DESCRIPTION) + source.read(HEAD)).hexdigest()[:16]
     inputs = check(config) | {"model": origin}
-    with folder.locked("run.json"):
+    with leased(output, "run.json") as folder:
         claim(config, inputs, folder)
+        yield stream_summary(config.data, stream)
         checkpoints = Checkpoints(folder)
         trained: list[dict[str, Any]] = []
         for task in stream:
@@ -85,7 +95,7 @@ def add_classes(
         head = Head(config, method.fit_head(config))
         names = [task.class_names for task in (*earlier, *stream)]
         records = chain(
-            (source.read(f"{task_name(task.index)}.safetensors") for task in earlier),
+            (source.read(task_file(task.index)) for task in earlier),
             (checkpoints.content(task.index) for task in stream),
         )
         settings = effective(config.replace({"data.task_classes": names}))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from grlora import distributed
-from grlora.data.stream import Task
+from grlora.data.stream import Task, same_classes
 from grlora.methods.base import Head, Method
 from grlora.metrics import Counts
 
@@ -13,11 +13,15 @@ from grlora.metrics import Counts
 def evaluate(method: Method, heads: Sequence[Head], tasks: Sequence[Task], split: str) -> list[Counts]:
     """Each head's counts on `split` (test or val) of each task. The heads share their features."""
     counts = torch.zeros(len(heads), 4, len(tasks), dtype=torch.int64, device=method.device)
+    is_by_name = method.config.data.stream == "domains"
+    same = torch.tensor(same_classes(method.tasks), device=method.device) if is_by_name else None
     for column, task in enumerate(tasks):
         for inputs, labels in getattr(task, split).shard(method.config.eval.batch_size):
             predictions = method.predict(inputs, heads, task if method.needs_task else None)
             for (correct, passes, routed, routable), prediction in zip(counts[:, :, column], predictions, strict=True):
-                correct += (prediction.labels == labels).sum()
+                correct += (
+                    prediction.labels == labels if same is None else same[prediction.labels] == same[labels]
+                ).sum()
                 passes += prediction.passes
                 if prediction.modules is not None:
                     routed += (prediction.modules == task.index).sum()

@@ -53,7 +53,10 @@ def objective(method: Method) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def epoch_batches(method: Method, task: Task, epoch: int) -> Iterator[tuple[Tensor, Tensor, float]]:
-    """This worker's part of each global batch, with the weight that makes DDP's average the batch's mean."""
+    """This worker's part of each global batch, with the weight of its mean loss.
+
+    Under that weight every image counts alike, in DDP's average over workers and in an epoch's short last batch.
+    """
     config, count = method.config, len(task.train)
     rank, workers = distributed.rank(), distributed.workers()
     random = task.random(config.seed, "epoch", epoch)
@@ -65,7 +68,8 @@ def epoch_batches(method: Method, task: Task, epoch: int) -> Iterator[tuple[Tens
     # A worker with no image must still take part in the reduction, so it runs one at no weight.
     parts = [batch[rank::workers] if rank < len(batch) else batch[:1] for batch in batches]
     for batch, (inputs, labels) in zip(batches, task.train.batches(parts, noise, method.prepare), strict=True):
-        yield inputs, labels, len(range(rank, len(batch), workers)) * workers / len(batch)
+        full = len(batches[0] if config.train.last_batch == "weighted" else batch)
+        yield inputs, labels, len(range(rank, len(batch), workers)) * workers / full
 
 
 def fit(method: Method, task: Task, tasks: int) -> Generator[Progress, None, Fitted]:
@@ -78,7 +82,7 @@ def fit(method: Method, task: Task, tasks: int) -> Generator[Progress, None, Fit
     steps = per_epoch * settings.epochs
     pauses = range(per_epoch, steps, per_epoch) or range(steps // 2, steps // 2 + 1)
     for epoch in range(settings.epochs):
-        total = torch.zeros((), device=method.device)
+        total, weights = torch.zeros((), device=method.device), 0.0
         for step, (inputs, labels, weight) in enumerate(epoch_batches(method, task, epoch), epoch * per_epoch):
             if step in pauses and method.between_epochs(task, epoch):
                 del loss_of  # DDP's hooks on the tensors go only with it.
@@ -90,7 +94,8 @@ def fit(method: Method, task: Task, tasks: int) -> Generator[Progress, None, Fit
             cosine = (1 + math.cos(math.pi * step / steps)) / 2 if settings.schedule == "cosine" else 1.0
             optimizer.step(plateau.lr_factor if plateau else cosine)
             total += loss.detach()
-        mean_loss = float(distributed.total(total)) / (per_epoch * distributed.workers())
+            weights += weight
+        mean_loss = float(distributed.total(total)) / sum(distributed.gather(weights))
         if not math.isfinite(mean_loss):
             raise DivergedError(f"Training diverged in task {task.index + 1}, epoch {epoch + 1}. Lower train.lr.")
         yield Progress(task.index + (epoch + 1) / (settings.epochs + 1), tasks)

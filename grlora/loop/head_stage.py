@@ -1,13 +1,15 @@
 """After each task, fit and evaluate the head settings that have not seen it yet."""
 
+import hashlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from grlora import distributed
-from grlora.checkpoints import pack
+from grlora.checkpoints import pack, unpack
 from grlora.config import Config
 from grlora.data.stream import Task
 from grlora.errors import DivergedError
@@ -24,21 +26,34 @@ def head_key(config: Config) -> str:
     return short_hash(head_identity(config))
 
 
+def stored_evaluations(heads: Folder, key: str, tasks: int) -> list[dict[str, Any]]:
+    """A head setting's evaluation after each task so far. The last counts only if its head is whole."""
+    try:
+        heads.read_json(f"{key}.json")
+    except (FileNotFoundError, ValueError):
+        return []
+    evaluations = list(heads.read_versioned(f"{key}.json", FORMAT)["evaluations"])
+    if len(evaluations) < tasks:
+        return evaluations
+    try:
+        content = heads.read(f"{key}.safetensors")
+        unpack(content)
+    except (FileNotFoundError, SafetensorError):
+        return evaluations[:-1]
+    is_sound = evaluations[-1].get("head_sha256") in (None, hashlib.sha256(content).hexdigest())
+    return evaluations if is_sound else evaluations[:-1]
+
+
 class HeadStage:
     """Keeps `heads/KEY.json` (the result so far, with its counts) and, at the end, `heads/KEY.safetensors`."""
 
     def __init__(self, method: Method, configs: Sequence[Config], stream: Sequence[Task], run: Folder) -> None:
         self.method, self.configs, self.stream, self.folder = method, configs, stream, run / "heads"
         self.keys = [head_key(config) for config in configs]
-        self.histories = distributed.from_first(lambda: [self._stored(key) for key in self.keys])
+        self.histories = distributed.from_first(
+            lambda: [stored_evaluations(self.folder, key, len(stream)) for key in self.keys]
+        )
         self.results: list[dict[str, Any]] = []
-
-    def _stored(self, key: str) -> list[dict[str, Any]]:
-        try:
-            self.folder.read_json(f"{key}.json")
-        except (FileNotFoundError, ValueError):
-            return []
-        return list(self.folder.read_versioned(f"{key}.json", FORMAT)["evaluations"])
 
     def update(self, trained: list[dict[str, Any]]) -> bool:
         """Bring every head up to the last of the `trained` tasks. Returns whether any needed it."""
@@ -75,7 +90,7 @@ class HeadStage:
                     raise DivergedError(f"Alignment diverged after task {len(seen)}. Lower align.lr.")
                 heads.append(Head(self.configs[index], tensors))
             counts = {}
-            for split in ("val", "test") if seen[0].val else ("test",):
+            for split in ("test",) if seen[0].val is None else ("val", "test"):
                 with meter.phase(split):
                     counts[split] = evaluate(method, heads, seen, split)
         seconds = meter.seconds
@@ -96,5 +111,6 @@ class HeadStage:
             content = pack(head.tensors)
             stored = len(content) + sum(facts["lasting_bytes"] for facts in trained[:-1]) + trained[-1]["bytes"]
             self.histories[index][-1] |= {"macs": macs, "stored_bytes": stored}
+            self.histories[index][-1]["head_sha256"] = hashlib.sha256(content).hexdigest()
             if distributed.rank() == 0:
                 self.folder.write(f"{self.keys[index]}.safetensors", content)

@@ -14,9 +14,11 @@ class ProjectedOptimizer:
     ) -> None:
         self.tensors = [each.tensor for each in learned.values()]
         self.projected = [(each.tensor, each.project) for each in learned.values() if each.project]
+        # A projected tensor is zero during the step, where weight decay would find nothing to shrink.
+        self.penalised = [(each.tensor, each.penalty) for each in learned.values() if each.project and each.penalty]
         by_rates: dict[tuple[float, float], list[torch.Tensor]] = {}
         for each in learned.values():
-            by_rates.setdefault((each.lr, each.penalty), []).append(each.tensor)
+            by_rates.setdefault((each.lr, 0.0 if each.project else each.penalty), []).append(each.tensor)
         # Coupled weight decay of 2β is exactly the gradient of β‖·‖².
         self.groups: list[dict[str, Any]] = [
             {"params": tensors, "base_lr": lr, "weight_decay": 2 * penalty}
@@ -36,6 +38,9 @@ class ProjectedOptimizer:
         """Apply the gradients, and clear them."""
         for group in self.groups:
             group["lr"] = group["base_lr"] * lr_factor
+        for tensor, penalty in self.penalised:
+            assert tensor.grad is not None
+            tensor.grad.add_(tensor, alpha=2 * penalty)
         before = [tensor.clone() for tensor, _ in self.projected]
         for tensor, _ in self.projected:
             tensor.zero_()  # So that the step leaves the bare update there, with no rounding.

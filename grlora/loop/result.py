@@ -73,6 +73,7 @@ def build_result(
             "macs_per_pass": one_pass,
             "macs_per_prediction": one_pass * passes,
         }
+    has_validation = stream[0].val is not None
     tasks = stream[:1] if config.data.stream == "permuted" else stream
     return {
         "format": FORMAT,
@@ -82,7 +83,7 @@ def build_result(
         "class_order": [label for task in tasks for label in task.classes],
         "task_classes": [task.class_names for task in stream],
         **test,
-        "validation": metrics.summarise([entry.get("val") for entry in evaluated]) if stream[0].val else None,
+        "validation": metrics.summarise([entry.get("val") for entry in evaluated]) if has_validation else None,
         "routing": effective(config).get("routing.kind", "none"),
         "passes_per_image": passes,
         "seconds": seconds | {"total": sum(seconds.values())},

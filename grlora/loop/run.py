@@ -19,6 +19,7 @@ from grlora.loop.result import environment
 from grlora.methods import Method, method_class
 from grlora.methods.base import Head, Outcome
 from grlora.models import Tensors
+from grlora.settings import require_alike
 from grlora.storage import Folder
 
 
@@ -79,6 +80,8 @@ def advance(
     saved = distributed.from_first(partial(checkpoints.load, task.index, parent))
     is_new = saved is None
     if saved is None:
+        if trained:
+            require_alike(method.config, trained[-1]["environment"], distributed.workers(), method.device.type != "cpu")
         content, facts = yield from learn_task(method, task, stream)
         saved = distributed.from_first(partial(checkpoints.save, task.index, content, facts, parent))
     if task.train.store is not stream[-1].train.store:

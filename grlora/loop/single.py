@@ -1,19 +1,33 @@
 """One run in a folder of its own, which ends with `result.json` and `model/`."""
 
 import uuid
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
+from typing import Any
 
 import torch
 
 from grlora import distributed
-from grlora.checkpoints import FORMAT
 from grlora.config import Config
+from grlora.config.former import former_defaults
+from grlora.loop.export import export_model
 from grlora.loop.fit import Progress
 from grlora.loop.head_stage import head_key
 from grlora.loop.run import Report, run
-from grlora.model import export_model
-from grlora.settings import check, head_identity, require_same, training_identity
+from grlora.settings import check, default_preset, head_identity, require_same, single_config, training_identity
 from grlora.storage import Folder
+
+FORMAT = 2  # Format 1 has other defaults.
+
+
+def kept_defaults(folder: Folder) -> dict[str, Any]:
+    """The defaults that the run in `folder` began with, where today's differ."""
+    stored = folder.read_versioned("run.json", FORMAT) if folder.has("run.json") else None
+    return former_defaults(stored["settings"]) if stored and stored["format"] == 1 else {}
+
+
+def config_for(preset: str | None, values: Mapping[str, Any], kept: Mapping[str, Any]) -> Config:
+    """The run that `values` ask for. Format 1 took the preset `quick` for any data."""
+    return single_config(preset or ("quick" if kept else default_preset(values)), values, kept)
 
 
 def claim(config: Config, inputs: dict[str, str], folder: Folder) -> str:

@@ -59,6 +59,7 @@ class Method(ABC):
 
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device = config, device
+        self.tasks: list[TaskInfo] = []  # Those that have been absorbed.
 
     @classmethod
     def reads(cls, config: Config) -> set[str]:
@@ -78,6 +79,15 @@ class Method(ABC):
     @abstractmethod
     def check(cls, config: Config) -> str:
         """Refuse what cannot run, without building the model. Returns a digest of the starting weights."""
+
+    @classmethod  # noqa: B027
+    def check_stream(cls, config: Config, tasks: Sequence[TaskInfo]) -> None:
+        """Refuse tasks that the method would learn wrongly, or that are past its limits."""
+
+    @classmethod
+    def conditions(cls, config: Config, workers: int, is_on_gpu: bool) -> dict[str, Any]:
+        """What changes the results by more than rounding without being a setting."""
+        return {}
 
     @classmethod
     def is_evaluated(cls, config: Config, done: int, tasks: int) -> bool:
@@ -125,6 +135,10 @@ class Method(ABC):
     @abstractmethod
     def predict(self, inputs: Tensor, heads: Sequence[Head], task: TaskInfo | None) -> list[Prediction]:
         """One prediction for each head; they all route alike. `task` is given only if `needs_task`."""
+
+    def needs_company(self, task: TaskInfo | None) -> bool:
+        """Whether `predict` takes statistics from its batch."""
+        return False
 
     @abstractmethod
     def macs(self, image: Tensor) -> tuple[int, int]:

@@ -141,6 +141,7 @@ class Gpm(ProjectedMethod):
             elif constraint.relaxed:
                 record[f"kept.offset.{index}"] = torch.block_diag(*(part.offset for part in constraint.relaxed))
                 record[f"kept.basis.{index}"] = torch.cat([part.basis for part in constraint.relaxed], dim=1)
+        self.kept[task.index] = record  # Batch norm's statistics are taken with the relaxations in place.
         return Outcome(record | super().end_task(task).record, figures)
 
     def absorb(self, task: TaskInfo, record: Tensors) -> None:

@@ -6,10 +6,13 @@ import torch
 
 from grlora.config import Config
 from grlora.data.stream import Task, TaskInfo
+from grlora.errors import InputError
 from grlora.methods.base import Outcome
 from grlora.methods.gpm import ProjectedMethod
 from grlora.models import Tensors
 from grlora.projectors.base import per_layer
+
+MOST_INPUTS = 2**14
 
 
 class Owm(ProjectedMethod):
@@ -31,6 +34,10 @@ class Owm(ProjectedMethod):
     @classmethod
     def check(cls, config: Config) -> str:
         digest = super().check(config)
+        if config.model.name == "mlp" and config.model.channels * config.model.image_size**2 > MOST_INPUTS:
+            raise InputError(
+                f"owm inverts a matrix of the MLP's inputs, up to {MOST_INPUTS:,}. Lower model.image_size."
+            )
         per_layer(config.owm.alpha, cls.layer_count(config), "owm.alpha")
         return digest
 

@@ -40,6 +40,10 @@ class Replay(MixedTaskMethod):
         chosen = torch.from_numpy(drawn).to(self.device, non_blocking=True)
         return self.old_inputs.index_select(0, chosen), self.buffer["labels"].index_select(0, chosen)
 
+    def training_mixture(self, task: Task) -> Tensor:
+        new = super().training_mixture(task)
+        return torch.cat([new, self.old_inputs[: len(new)]]) if self.buffer else new
+
     def end_task(self, task: Task) -> Outcome:
         size, keys = self.config.replay.images, task.random(self.config.seed, "reservoir").random(len(task.train))
         candidates = keys.argsort()[:size]

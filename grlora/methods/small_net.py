@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,10 @@ from grlora.errors import InputError
 from grlora.methods.base import BUFFER, Head, Learned, Method, Outcome, Prediction
 from grlora.models import Tensors
 from grlora.models.macs import count_macs
-from grlora.models.small_nets import SMALL_NETS, BatchStatistics, Layer, build_body, layers_of
+from grlora.models.small_nets import BATCH_NORM_NETS, SMALL_NETS, Layer, build_body, layers_of, norms_of
+
+MOST_PARAMETERS = 2 * 10**8
+STATISTICS_IMAGES = 1024
 
 
 class SmallNetMethod(Method):
@@ -29,7 +32,7 @@ class SmallNetMethod(Method):
         super().__init__(config, device)
         self.shares_head = config.data.stream == "permuted"
         self.net = nn.ModuleDict({"body": self.new_body(config.seed)})
-        self.tasks: list[TaskInfo] = []
+        self.statistics: dict[int, list[Tensor]] = {}  # For each task, what each batch norm saw of its images.
         self.heads: list[nn.Module] = []  # Those that train beside the task's own.
 
     def new_body(self, seed: int) -> nn.Module:
@@ -44,7 +47,13 @@ class SmallNetMethod(Method):
 
     @classmethod
     def reads(cls, config: Config) -> set[str]:
-        return super().reads(config) - {"model.weights", "train.head_lr", "train.precision", "train.compile"}
+        keys = super().reads(config) - {"model.weights", "train.head_lr", "train.precision", "train.compile"}
+        return keys if config.model.name in BATCH_NORM_NETS else keys - {"eval.batch_norm"}
+
+    @classmethod
+    def conditions(cls, config: Config, workers: int, is_on_gpu: bool) -> dict[str, Any]:
+        # Batch norm sees only its worker's part of a batch, and each worker draws its own dropout.
+        return {"--workers": workers} if config.model.name in BATCH_NORM_NETS else {}
 
     @classmethod
     def check(cls, config: Config) -> str:
@@ -53,6 +62,8 @@ class SmallNetMethod(Method):
                 f"method={config.method} trains a small net, not model.name={config.model.name}. "
                 f"Choose one of {', '.join(SMALL_NETS)}, or a preset such as pmnist."
             )
+        if config.data.stream == "domains":
+            raise InputError("A small net has a head for each folder, so give it data.stream=datasets, not domains.")
         cls.layer_count(config)
         return "random"
 
@@ -60,6 +71,11 @@ class SmallNetMethod(Method):
     def layer_count(config: Config) -> int:
         with torch.device("meta"):
             body, _ = build_body(config.model.name, config.model.channels, config.model.image_size)
+        if (count := sum(tensor.numel() for tensor in body.parameters())) > MOST_PARAMETERS:
+            raise InputError(
+                f"At model.image_size={config.model.image_size}, {config.model.name} has {count:,} parameters, "
+                f"and the limit for a small net is {MOST_PARAMETERS:,}. Lower it, or use a ViT."
+            )
         return len(layers_of(body)) + (config.data.stream == "permuted")
 
     def head(self, task: TaskInfo) -> nn.Module:
@@ -78,9 +94,8 @@ class SmallNetMethod(Method):
         self.task = task
         self.active = nn.Sequential(*self.body(task).children(), self.head(task)).train()
         if self.tasks:
-            for module in self.net["body"].modules():
-                if isinstance(module, BatchStatistics):
-                    module.requires_grad_(False)
+            for norm in norms_of(self.net["body"]):
+                norm.requires_grad_(False)
 
     def trained(self) -> dict[str, Tensor]:
         """The parts that this task may change, by name. Sorted, because workers make them in different orders."""
@@ -107,13 +122,41 @@ class SmallNetMethod(Method):
         return loss
 
     def end_task(self, task: Task) -> Outcome:
-        return Outcome({f"net.{name}": tensor.detach().clone() for name, tensor in self.trained().items()}, {})
+        record = {f"net.{name}": tensor.detach().clone() for name, tensor in self.trained().items()}
+        return Outcome(record | self.norm_record(task), {})
+
+    def norm_record(self, task: Task) -> Tensors:
+        """The record's entries for the statistics with which batch norm will see this task's images."""
+        if not norms_of(self.body(task)):
+            return {}
+        inputs, _ = task.train.sample(STATISTICS_IMAGES, task.random(self.config.seed, "statistics"))
+        return self.norm_entries(inputs, task, [task])
+
+    @torch.no_grad()
+    def norm_entries(self, inputs: Tensor, task: TaskInfo, served: Sequence[TaskInfo]) -> Tensors:
+        """Each batch norm's mean and variance over `inputs` under `task`'s weights, for the `served` tasks."""
+        found: dict[nn.Module, Tensor] = {}
+
+        def measure(norm: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+            variance, mean = torch.var_mean(arguments[0].transpose(0, 1).flatten(1), dim=1, correction=0)
+            found[norm] = torch.stack([mean, variance])
+
+        norms = norms_of(self.body(task))
+        with ExitStack() as hooks:
+            for norm in norms:
+                hooks.enter_context(norm.register_forward_pre_hook(measure))
+            self.logits(inputs, task)
+        return {f"norm.{each.index}.{place}": found[norm] for each in served for place, norm in enumerate(norms)}
 
     def absorb(self, task: TaskInfo, record: Tensors) -> None:
         self.head(task)
         self.tasks.append(task)
         state = {name.removeprefix("net."): tensor for name, tensor in record.items() if name.startswith("net.")}
         self.net.load_state_dict(self.net.state_dict() | state)
+        places = range(len(norms_of(self.body(task))))
+        for each in self.tasks:
+            if f"norm.{each.index}.0" in record:
+                self.statistics[each.index] = [record[f"norm.{each.index}.{place}"] for place in places]
 
     @contextmanager
     def watching(self, layers: Sequence[Layer]) -> Iterator[dict[nn.Module, tuple[Tensor, Tensor]]]:
@@ -135,8 +178,22 @@ class SmallNetMethod(Method):
     @torch.no_grad()
     def predict(self, inputs: Tensor, heads: Sequence[Head], task: TaskInfo | None) -> list[Prediction]:
         assert task is not None
-        confidences, labels = self.logits(inputs, task).softmax(dim=1).max(dim=1)
+        norms = [] if self.needs_company(task) else norms_of(self.body(task))
+        for place, norm in enumerate(norms):
+            norm.fixed = self.statistics[task.index][place]
+        try:
+            confidences, labels = self.logits(inputs, task).softmax(dim=1).max(dim=1)
+        finally:
+            for norm in norms:
+                norm.fixed = None
         return [Prediction(labels + task.first, confidences, len(inputs))] * len(heads)
+
+    def needs_company(self, task: TaskInfo | None) -> bool:
+        # A task has no statistics before it is learnt, nor in a model of format 1.
+        has_statistics = task is not None and task.index in self.statistics
+        return self.config.model.name in BATCH_NORM_NETS and (
+            self.config.eval.batch_norm == "batch" or not has_statistics
+        )
 
     def macs(self, image: Tensor) -> tuple[int, int]:
         count = count_macs(lambda: SmallNetMethod.logits(self, image, self.tasks[-1]))
@@ -147,7 +204,7 @@ class MixedTaskMethod(SmallNetMethod):
     """Trains on batches that mix tasks. Each image meets its own task's head, so every head is trained."""
 
     keeps_images = True
-    replaced = ("net.", BUFFER)
+    replaced = ("net.", "norm.", BUFFER)
 
     def mix(self, tasks: Sequence[TaskInfo]) -> None:
         owners = tasks[:1] if self.shares_head else tasks
@@ -165,3 +222,13 @@ class MixedTaskMethod(SmallNetMethod):
 
     def plain_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         return self.losses(inputs, labels).mean()
+
+    def training_mixture(self, task: Task) -> Tensor:
+        """A sample of images in the proportions of the training batches."""
+        return task.train.sample(STATISTICS_IMAGES, task.random(self.config.seed, "statistics"))[0]
+
+    def norm_record(self, task: Task) -> Tensors:
+        """Every head has just been trained on the mixture, so all the tasks take its statistics."""
+        if not norms_of(self.net["body"]):
+            return {}
+        return self.norm_entries(self.training_mixture(task), self.task, [*self.tasks, self.task])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from grlora import distributed, subspace
 from grlora.config import Config, keys_of
 from grlora.config.schema import Routing
-from grlora.data.stream import Task, TaskInfo
-from grlora.errors import InputError
+from grlora.data.stream import Task, TaskInfo, same_classes
+from grlora.errors import InputError, listed
 from grlora.heads import cosine_logits
 from grlora.heads.alignment import align
 from grlora.heads.routing import VOTE_WEIGHT, Candidates, Discriminant
@@ -24,6 +24,8 @@ from grlora.models.macs import count_macs
 from grlora.models.pretrained import outline, weights_digest
 from grlora.models.small_nets import SMALL_NETS
 from grlora.models.vit import Backbone, Bank
+
+MOST_DRAWN_BYTES = 2**32
 
 
 class VitMethod(Method):
@@ -41,11 +43,10 @@ class VitMethod(Method):
         self.modules: list[LowRank | None] = []
         self.statistics = ClassStatistics(self.backbone.model.num_features, device)
         self.head = self.statistics.own_means  # No rows yet.
-        self.tasks: list[TaskInfo] = []
 
     @classmethod
     def reads(cls, config: Config) -> set[str]:
-        keys = super().reads(config) - {"model.channels"} | {"align.epochs"}
+        keys = super().reads(config) - {"model.channels", "eval.batch_norm"} | {"align.epochs"}
         if config.align.epochs:
             keys |= keys_of("align")
             if cls.has_modules:
@@ -65,6 +66,27 @@ class VitMethod(Method):
         if config.lora.rank > width:
             raise InputError(f"lora.rank={config.lora.rank} is more than the backbone's width, {width}.")
         return weights_digest(config.model)
+
+    @classmethod
+    def check_stream(cls, config: Config, tasks: Sequence[TaskInfo]) -> None:
+        names = [name for task in tasks for name in task.class_names]
+        repeated = {names[first] for place, first in enumerate(same_classes(tasks)) if first != place}
+        if repeated and config.data.stream != "domains":
+            raise InputError(
+                f"Several of data.datasets have the classes {listed(sorted(repeated), 5)}, and an image would be wrong "
+                "unless its folder were guessed too. If they are the same classes, set data.stream=domains. "
+                "If not, rename them."
+            )
+        most = MOST_DRAWN_BYTES // (4 * len(names) * outline(config.model.name, config.model.image_size).num_features)
+        if "align.samples" in cls.reads(config) and config.align.samples > most:
+            raise InputError(
+                f"align.samples={config.align.samples} would draw more than the limit of 4 GiB at once. For "
+                f"{len(names)} classes it can be up to {most:,}. For more samples, raise align.epochs."
+            )
+
+    @classmethod
+    def conditions(cls, config: Config, workers: int, is_on_gpu: bool) -> dict[str, Any]:
+        return {"device": "GPU (bf16)" if is_on_gpu else "CPU (fp32)"} if config.train.precision == "auto" else {}
 
     def begin_task(self, task: Task) -> None:
         self.task = task

@@ -43,6 +43,18 @@ def outline(name: str, image_size: int) -> Any:
     return model
 
 
+@cache
+def preprocessing(name: str) -> dict[str, Any]:
+    """The settings that normalise pixels as the backbone's own training did."""
+    import timm
+
+    # An unknown name or tag is refused, with advice, when the run is checked.
+    if ":" in name or not timm.is_model(name) or not (known := timm.get_pretrained_cfg(name)):
+        return {}
+    values = {"model.mean": known.mean, "model.std": known.std}
+    return {key: float(each[0]) if len(set(each)) == 1 else list(each) for key, each in values.items()}
+
+
 def weights_file(settings: Model) -> Path | None:
     """The safetensors file, downloaded if need be; None for random weights."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache

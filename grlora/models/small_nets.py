@@ -38,14 +38,19 @@ class Layer(nn.Module):
 
 
 class BatchStatistics(nn.Module):
-    """Batch norm that uses the batch's statistics at test time too, and accepts a batch of one."""
+    """Batch norm that keeps no running statistics, and accepts a batch of one.
+
+    It uses the mean and variance in `fixed`, (2, channels), and without them the batch's own.
+    """
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.weight, self.bias = nn.Parameter(torch.ones(channels)), nn.Parameter(torch.zeros(channels))
+        self.fixed: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.batch_norm(x, self.weight, self.bias, None, None, True, 0.0, 1e-5, True)
+        mean, variance = (None, None) if self.fixed is None else self.fixed
+        return torch.batch_norm(x, self.weight, self.bias, mean, variance, self.fixed is None, 0.0, 1e-5, True)
 
 
 class Residual(nn.Module):
@@ -113,6 +118,7 @@ def _resnet18(channels: int, size: int) -> tuple[list[nn.Module], int]:
 
 
 SMALL_NETS = {"mlp": _mlp, "alexnet": _alexnet, "lenet": _lenet, "resnet18": _resnet18}
+BATCH_NORM_NETS = ("alexnet", "resnet18")
 
 
 def build_body(name: str, channels: int, size: int) -> tuple[nn.Sequential, int]:
@@ -123,3 +129,7 @@ def build_body(name: str, channels: int, size: int) -> tuple[nn.Sequential, int]
 
 def layers_of(net: nn.Module) -> list[Layer]:
     return [module for module in net.modules() if isinstance(module, Layer)]
+
+
+def norms_of(net: nn.Module) -> list[BatchStatistics]:
+    return [module for module in net.modules() if isinstance(module, BatchStatistics)]

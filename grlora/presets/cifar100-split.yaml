@@ -9,5 +9,6 @@ set:
     std: [0.2471, 0.2435, 0.2616]
   train: {epochs: 200, lr: 0.01, batch_size: 64, schedule: plateau}
   projector: {epsilon: 0.97, epsilon_step: 0.003, images: [24, 100, 100, 125, 125], zeta_conv: 0.95}
-  eval.batch_size: 64
+  augment.test_crop: null
+  eval: {batch_size: 64, batch_norm: batch}
   replay.images: 2000

@@ -10,5 +10,6 @@ set:
     beta: 5
     # A shortcut follows its block's first convolution, and takes that one's count.
     images: [10, 10, 10, 10, 10, 10, 10, 10, 10, 50, 50, 50, 50, 100, 100, 100, 100, 100, 100, 100]
-  eval.batch_size: 64
+  augment.test_crop: null
+  eval: {batch_size: 64, batch_norm: batch}
   replay.images: 500

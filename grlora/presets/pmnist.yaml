@@ -3,6 +3,7 @@ set:
   method: irgp
   data: {source: mnist, stream: permuted, tasks: 10, order: natural, validation: 0.1}
   model: {name: mlp, image_size: 28, channels: 1, mean: 0.1307, std: 0.3081}
+  augment.test_crop: null
   train: {epochs: 5, lr: 0.01, batch_size: 10}
   projector: {epsilon: [0.95, 0.99, 0.99], images: 300, trust: 0.2, search_images: 10}
   eval.batch_size: 2000

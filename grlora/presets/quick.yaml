@@ -1,6 +1,8 @@
 # scikit-learn's digits on ViT-Ti: seconds a run, and no data download.
 set:
-  data: {source: digits, tasks: 5, train_per_class: 40, test_per_class: 30}
+  data: {source: digits, tasks: 5}
+without_path:
+  data: {train_per_class: 40, test_per_class: 30}
 methods:
   vit:
     model.image_size: 48

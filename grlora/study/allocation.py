@@ -4,10 +4,8 @@ import math
 import os
 from dataclasses import dataclass
 
-import psutil
-import torch
-
 from grlora.errors import InputError
+from grlora.machine import thread_limit, usable_cpus, usable_gpus
 
 MOST_THREADS = 8
 SMALL_TRIALS_PER_GPU = 4
@@ -21,6 +19,7 @@ class Placement:
     gpus_per_worker: float | None = None
     max_concurrent: int | None = None
     address: str | None = None
+    threads: int | None = None
 
     def __post_init__(self) -> None:
         gpus = self.gpus_per_worker
@@ -43,13 +42,8 @@ class Allocation:
         return f"{self.threads} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
 
 
-def local_cpus() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-
-
 def local_nodes(workers: int) -> list[dict[str, float]]:
-    return [{"CPU": max(local_cpus(), workers), "GPU": torch.cuda.device_count()}]
+    return [{"CPU": max(usable_cpus(), workers), "GPU": usable_gpus()}]
 
 
 def room(nodes: list[dict[str, float]], cpus: int, gpus: float) -> int:
@@ -68,14 +62,17 @@ def allocate(
     if gpus is None:
         shares = is_small and workers == 1 and not is_timed
         gpus = (1 / SMALL_TRIALS_PER_GPU if shares else 1.0) if any(node.get("GPU") for node in nodes) else 0.0
-    usable = [node for node in nodes if room([node], 1, gpus)]
-    slots = [room([node], 1, gpus) for node in usable]
+    cpus = placement.threads or 1
+    usable = [node for node in nodes if room([node], cpus, gpus)]
+    slots = [room([node], cpus, gpus) for node in usable]
     if sum(slots) < workers:
         have = {kind: sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU")}
         raise InputError(
-            f"A run needs {workers} worker(s) with 1 CPU and {gpus:g} GPU each, but there are {have['CPU']:g} CPUs "
-            f"and {have['GPU']:g} GPUs. Lower --workers or --gpus-per-worker."
+            f"A run needs {workers} worker(s) with {cpus} CPU and {gpus:g} GPU each, but there are {have['CPU']:g} "
+            f"CPUs and {have['GPU']:g} GPUs. Lower --workers, --threads or --gpus-per-worker."
         )
     concurrent = min(sum(slots) // workers, placement.max_concurrent or sum(slots))
     threads = min(node["CPU"] // min(count, concurrent * workers) for node, count in zip(usable, slots, strict=True))
-    return Allocation(int(min(threads, MOST_THREADS)), gpus, 1 if is_timed else concurrent)
+    # The user's limit is for this machine. A cluster's nodes have their own.
+    most = (not placement.cluster and thread_limit()) or MOST_THREADS
+    return Allocation(placement.threads or int(min(threads, most, MOST_THREADS)), gpus, 1 if is_timed else concurrent)

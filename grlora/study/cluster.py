@@ -5,6 +5,7 @@ Ray reads some settings as it is imported, so nothing may import it before `ray_
 
 import logging
 import os
+import re
 import secrets
 import signal
 import socket
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -41,6 +42,8 @@ LOOPBACK = {
 }
 SILENT: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 CONNECT_SECONDS = 5
+# A socket's path has at most 103 bytes on macOS, and Ray's names take up to 72 of them.
+LONGEST_TEMP_DIR = 30
 
 
 def interrupt_on_signals() -> None:
@@ -55,19 +58,46 @@ def private_home(folder: Path) -> Path:
     return folder
 
 
+def bypass_proxies() -> None:
+    """gRPC and aiohttp would send even loopback traffic to a proxy that the environment names."""
+    names = ["no_proxy", "NO_PROXY", *(["no_grpc_proxy"] if "no_grpc_proxy" in os.environ else [])]
+    given = [host.strip() for name in names for host in os.environ.get(name, "").split(",") if host.strip()]
+    hosts = ",".join(dict.fromkeys([*given, "127.0.0.1", "localhost", "::1"]))
+    os.environ.update(dict.fromkeys(names, "*" if given == ["*"] else hosts))
+
+
+def _suits_sockets(folder: str) -> bool:
+    """Ray also puts the path in shell commands, unquoted."""
+    return len(folder) <= LONGEST_TEMP_DIR and re.fullmatch(r"/[\w./-]*", folder, re.ASCII) is not None
+
+
+def _scratch() -> tuple[Path, dict[str, Any]]:
+    """A private folder, and the option that has Ray use it if Ray's usual one cannot hold its sockets."""
+    usual = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray")
+    if _suits_sockets(str(usual)) and os.access(usual if usual.exists() else usual.parent, os.W_OK):
+        return Path(tempfile.mkdtemp(prefix="grlora-")), {}
+    for parent in ("/tmp", "/var/tmp", "/dev/shm"):
+        with suppress(OSError):
+            folder = tempfile.mkdtemp(prefix="grlora-", dir=parent)
+            return Path(folder), {"_temp_dir": folder}
+    raise InputError(f"Ray cannot keep its sockets in {usual}. Set RAY_TMPDIR to a folder with a short, plain path.")
+
+
 def _start(stack: ExitStack, workers: int) -> None:
     import ray
 
-    home = private_home(Path(tempfile.mkdtemp(prefix="grlora-")))
+    scratch, options = _scratch()
+    home = private_home(scratch)
     command = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(home)]
     reaper = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True))
     others = set(psutil.Process().children(recursive=True))
     stack.callback(ray.shutdown)
     users = {"HOME": str(Path.home())}  # Workers need the user's caches and credentials.
-    resources: dict[str, Any] = {"num_cpus": int(local_nodes(workers)[0]["CPU"]), "object_store_memory": 2**28}
+    (node,) = local_nodes(workers)
+    options |= {"num_cpus": int(node["CPU"]), "num_gpus": int(node["GPU"]), "object_store_memory": 2**28}
     os.environ["HOME"] = str(home)
     try:
-        ray.init("local", include_dashboard=False, runtime_env={"env_vars": users}, **resources, **SILENT)
+        ray.init("local", include_dashboard=False, runtime_env={"env_vars": users}, **options, **SILENT)
     finally:
         os.environ.update(users)
         for process in set(psutil.Process().children(recursive=True)) - others:
@@ -111,6 +141,7 @@ def ray_session(address: str | None = None, workers: int = 1) -> Iterator[None]:
     if address not in (None, "auto"):
         _require_listening(str(address))
     os.environ.update(QUIET if address else QUIET | LOOPBACK)
+    bypass_proxies()
     if address is None:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         os.environ["RAY_AUTH_MODE"] = "token"

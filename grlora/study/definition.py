@@ -15,7 +15,7 @@ from grlora.config.schema import flatten
 from grlora.errors import InputError, unknown
 from grlora.methods import method_class
 from grlora.models.small_nets import SMALL_NETS
-from grlora.settings import DEFAULT_PRESET
+from grlora.settings import default_preset
 
 MAX_ROWS = 10_000
 WORKERS = "workers"  # Not a setting, but a scaling study can vary it.
@@ -45,7 +45,7 @@ class Confirm(Strict):
 class Definition(Strict):
     name: str
     question: str = ""
-    preset: str = DEFAULT_PRESET
+    preset: str = "quick"
     set: dict[str, Any] = {}
     space: dict[str, Any] = {}
     variants: dict[str, dict[str, Any]] = {}
@@ -141,9 +141,16 @@ def _read(study: str) -> dict[str, Any]:
 
 
 def load_definition(
-    study: str, options: Mapping[str, Any], settings: Mapping[str, Any], space: Mapping[str, Any]
+    study: str,
+    options: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    space: Mapping[str, Any],
+    stored_preset: str | None = None,
 ) -> Definition:
-    """A built-in study or a file, under the command line's `options`, `--set` and `--space`."""
+    """A built-in study or a file, under the command line's `options`, `--set` and `--space`.
+
+    `stored_preset` is that of the study in the output folder, and serves if no other is named.
+    """
     content, settings = _read(study), dict(settings)
     if "seed" in settings:
         options = {**options, "seeds": [settings.pop("seed")]}
@@ -152,6 +159,9 @@ def load_definition(
         raise InputError(f"{study}: 'when' must map presets or method families to parts of a study file.")
     untuned = {key: value for key, value in content.items() if key != "tuned"}
     base = _validated(Definition, untuned | dict(options), study)
+    if "preset" not in base.model_fields_set:
+        values = flatten(base.set) | settings | dict.fromkeys((*parse_space(base.space), *space), "varied")
+        base.preset = content["preset"] = stored_preset or default_preset(values)
     config = Config.from_flat(load_preset(base.preset).settings | flatten(base.set) | settings)
     family = "small-net" if config.model.name in SMALL_NETS else method_class(config).family
     for condition in (family, base.preset):

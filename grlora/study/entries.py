@@ -1,9 +1,11 @@
 """What MLflow shows of a run and of a study."""
 
+from dataclasses import replace
 from typing import Any
 
 from grlora.loop.result import curve_points, flat_metrics
-from grlora.study.files import PUBLISHED
+from grlora.settings import LOCATING
+from grlora.study.files import published_files
 from grlora.study.record import Record
 from grlora.study.rows import Row
 from grlora.tracking import Entry
@@ -23,7 +25,7 @@ def run_entry(
 ) -> Entry:
     tags = {key: value for key, value in tags.items() if value}
     # A path may change between a start and a resume, and a param may not.
-    params = {key: value for key, value in settings.items() if key not in ("data.path", "model.weights")}
+    params = {key: value for key, value in settings.items() if key not in LOCATING}
     tags |= {key: settings[key] for key in settings.keys() - params.keys() if settings[key]}
     if result is None:
         return Entry(name, status, params, tags)
@@ -38,7 +40,7 @@ def run_entry(
 
 def row_entry(row: Row, status: str) -> Entry:
     tags = {"row": row.number, "stage": row.stage, "variant": row.variant, "role": row.role, "error": row.error}
-    return run_entry(row.label, status, row.settings, row.result, tags)
+    return replace(run_entry(row.label, status, row.settings, row.result, tags), identity=row.run)
 
 
 def study_entry(record: Record, status: str, answer: str = "") -> Entry:
@@ -46,4 +48,4 @@ def study_entry(record: Record, status: str, answer: str = "") -> Entry:
     tags = {"folder": str(record.folder), "preset": definition.preset, "search": definition.search}
     tags["mlflow.note.content"] = "\n\n".join(filter(None, (definition.question, answer)))
     name, model = f"{definition.name} on {definition.preset}", record.folder / "model" if answer else None
-    return Entry(name, status, tags=tags, files=(record.folder, PUBLISHED), model=model)
+    return Entry(name, status, tags=tags, files=(record.folder, published_files(record.folder)), model=model)

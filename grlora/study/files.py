@@ -1,18 +1,22 @@
 """The files of a study that analysis reads, from its folder or from MLflow. This needs no torch."""
 
+import hashlib
 import io
 import re
+import tempfile
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
+import pyarrow as pa
 
 from grlora.errors import InputError
 from grlora.storage import Folder
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has other defaults, and no backup.
 STUDY, RESULTS, CURVES = "study.json", "results.parquet", "curves.parquet"
-PUBLISHED = [STUDY, RESULTS, CURVES, "best.yaml", "report.html", "tables", "figures"]
+WRITTEN = ".written.json"  # The digest of each table and figure that the study wrote last.
 
 
 class StudyFiles(NamedTuple):
@@ -24,8 +28,14 @@ class StudyFiles(NamedTuple):
 def read_folder(folder: Folder) -> StudyFiles:
     if not folder.has(RESULTS):
         raise InputError(f"{folder} has no {RESULTS}. Give a study's folder, or the id of its MLflow parent run.")
-    tables = (pd.read_parquet(io.BytesIO(folder.read(name))) for name in (RESULTS, CURVES))
-    return StudyFiles(folder.read_versioned(STUDY, FORMAT), *tables)
+    return StudyFiles(folder.read_versioned(STUDY, FORMAT), _read_table(folder, RESULTS), _read_table(folder, CURVES))
+
+
+def _read_table(folder: Folder, name: str) -> pd.DataFrame:
+    try:
+        return pd.read_parquet(io.BytesIO(folder.read(name)))
+    except (OSError, pa.ArrowException):
+        raise InputError(f"{folder}/{name} is missing or damaged. The study's own command writes it again.") from None
 
 
 def mlflow_run_id(source: str) -> str | None:
@@ -45,3 +55,30 @@ def read_study(source: str) -> StudyFiles:
 def write_report(studies: list[StudyFiles], output: Folder) -> Any:
     """Every table and figure. Returns a summary with the `answer` and the main `tables`."""
     return entry_points(group="grlora.reports")["builtin"].load()(studies, output)
+
+
+def written_files(folder: Folder) -> dict[str, str]:
+    try:
+        listed = dict(folder.read_json(WRITTEN))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+    return {name: digest for name, digest in listed.items() if re.fullmatch(r"(tables|figures)/[^/]+", name)}
+
+
+def published_files(folder: Folder) -> list[str]:
+    """What goes to MLflow. The user's own files in the folder do not."""
+    return [STUDY, RESULTS, CURVES, "best.yaml", "report.html", *written_files(folder)]
+
+
+def replace_report(folder: Folder) -> Any:
+    """`write_report` for the study in `folder`. Outdated tables and figures go, unless they were edited."""
+    with tempfile.TemporaryDirectory(prefix="grlora-") as staging:
+        summary = write_report([read_folder(folder)], Folder.at(staging))
+        Folder.at(staging).copy_to(folder)
+        files = {file.relative_to(staging).as_posix(): file for file in Path(staging).glob("*/*")}
+        written = {name: hashlib.sha256(file.read_bytes()).hexdigest() for name, file in files.items()}
+    for name, digest in written_files(folder).items():
+        if name not in written and folder.has(name) and hashlib.sha256(folder.read(name)).hexdigest() == digest:
+            folder.remove(name)
+    folder.write_json(WRITTEN, written)
+    return summary

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
+import psutil
 import ray
 from ray.core.generated import autoscaler_pb2
 
@@ -27,9 +28,20 @@ def _status() -> Any:
     return messages.GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=30))
 
 
+def _has_idle_monitor() -> bool:
+    """Run on the head. Ray starts its monitor there without a config when nothing is to be scaled."""
+    logs = f"--logs-dir={cast(Any, ray._private.worker.global_worker).node.get_logs_dir_path()}"
+    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+    monitors = [" ".join(words) for words in commands if logs in words and any("autoscaler" in word for word in words)]
+    return any("/monitor.py" in command and "--autoscaling-config" not in command for command in monitors)
+
+
 def _is_autoscaled() -> bool:
-    """Only an autoscaler gives its nodes a type."""
-    return any(node.ray_node_type_name for node in _status().cluster_resource_state.node_states)
+    """An autoscaler gives its nodes a type. So does KubeRay, even in a cluster of a fixed size."""
+    if not any(node.ray_node_type_name for node in _status().cluster_resource_state.node_states):
+        return False
+    on_head = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})(_has_idle_monitor)
+    return not ray.get(on_head.remote())
 
 
 def _obtain(workers: int, gpus: float) -> bool:

@@ -5,7 +5,8 @@ from dataclasses import replace
 from grlora.errors import InputError
 from grlora.storage import Folder
 from grlora.study.definition import WORKERS, Definition
-from grlora.study.record import Record
+from grlora.study.record import Record, kept_defaults
+from grlora.study.retention import requeue_winner
 from grlora.study.rows import Row, RowMaker, grouped
 from grlora.study.search import Search, contains
 
@@ -14,15 +15,16 @@ class Plan:
     """Making one checks the whole study against its folder, and writes nothing."""
 
     def __init__(self, definition: Definition, folder: Folder) -> None:
-        self.definition, self.maker = definition, RowMaker(definition)
+        self.definition, self.maker = definition, RowMaker(definition, kept_defaults(folder))
         self.searches = [Search(self.maker, variant) for variant in definition.spaces if definition.is_adaptive]
         # A search's rows are not known yet, so it is checked and sized on its corners.
         self.examples = self.maker.corners() if self.searches else self.maker.grid()
-        self._folder, self._is_confirming = folder, not self.searches
-        self.reload()
+        self._is_confirming = not self.searches
+        self._requeued: set[int] = set()
+        self.reload(folder)
 
-    def reload(self) -> None:
-        self.record = Record(self._folder, self.maker)
+    def reload(self, folder: Folder) -> None:
+        self.record = Record(folder, self.maker)
         self.record.extend(self._searched_again() if self.searches else [replace(row) for row in self.examples])
 
     @property
@@ -63,16 +65,19 @@ class Plan:
         ]
 
     def grow(self) -> bool:
-        """Add the next trial's rows, or the confirmation runs once the search has ended. Returns whether it did."""
+        """Add work, and return whether there was any to add.
+
+        That is the next trial's rows; then the confirmation runs; and last the winner again, if its model needs that.
+        """
         while searches := self._open_searches():
             if rows := min(searches, key=lambda each: each[0])[1].next_trial(self.rows):
                 self.record.adopt(rows, [])
                 self.record.save(rows)
                 return True
-        if self._is_confirming or any(
-            row.status in ("pending", "running") for row in self.rows if row.stage == "search"
-        ):
+        if any(row.status in ("pending", "running") for row in self._due()):
             return False
+        if self._is_confirming:
+            return requeue_winner(self.record, self._requeued)
         self._is_confirming = True
         wanted = [row for search in self.searches for row in search.confirmations(self.rows)]
         for row in self.record.adopt(wanted, [row for row in self.rows if row.stage == "confirmation"]):
@@ -81,10 +86,13 @@ class Plan:
         self.record.save(row for row in self.rows if row.stage == "confirmation")
         return True
 
+    def _due(self) -> list[Row]:
+        """Stored confirmations wait until the search has ended again."""
+        return [row for row in self.rows if row.stage != "confirmation" or self._is_confirming]
+
     def pending(self) -> list[list[Row]]:
         """The rows of each training that has work left."""
-        due = (row for row in self.rows if row.stage != "confirmation" or self._is_confirming)
-        return grouped((row for row in due if row.status == "pending"), "training")
+        return grouped((row for row in self._due() if row.status == "pending"), "training")
 
     def trainings_to_come(self) -> float:
         """How many are not rows yet. An estimate, when the budget is in hours."""

@@ -9,6 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from grlora.errors import InputError
 from grlora.jobs import require_in_sight
+from grlora.machine import usable_gpus
 from grlora.study.nodes import alive_nodes
 from grlora.versions import library_versions
 
@@ -43,6 +44,19 @@ def _require_same_libraries(nodes: Sequence[dict[str, Any]]) -> None:
 def _require_all_in_sight(jobs: Sequence[Mapping[str, Any]]) -> None:
     for job in jobs:
         require_in_sight(job)
+
+
+def usable_nodes(nodes: list[dict[str, float]]) -> list[dict[str, float]]:
+    """A cluster's nodes, without their GPUs if torch can open none of them."""
+    answers = dict(_on_each([node for node in alive_nodes() if node["Resources"].get("GPU")], usable_gpus))
+    if not (lacking := [address for address, count in answers.items() if count == 0]):
+        return nodes
+    if len(lacking) < len(answers):
+        raise InputError(
+            f"Ray counts a GPU on the node at {lacking[0]}, but torch cannot open it. Mend its driver or its build of "
+            "torch, or start Ray there with --num-gpus=0."
+        )
+    return [node | {"GPU": 0} for node in nodes]
 
 
 def check_nodes(jobs: Sequence[Mapping[str, Any]]) -> None:

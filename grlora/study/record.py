@@ -1,7 +1,7 @@
 """A study's folder: its rows, and the tables that analysis reads."""
 
-import dataclasses
 import io
+import itertools
 import json
 import uuid
 from collections.abc import Iterable
@@ -11,17 +11,20 @@ from typing import Any
 import pandas as pd
 import yaml
 
+from grlora.config import Config
+from grlora.config.former import ADDED, CHANGED, former_defaults
 from grlora.errors import InputError
 from grlora.loop.result import curve_points, flat_metrics
 from grlora.methods import method_class
-from grlora.settings import effective, require_same, resolve
+from grlora.settings import LOCATING, effective, require_same, resolve
 from grlora.storage import Folder
+from grlora.study.backup import read_description, read_rows, row_file, stored_form, write_backup
 from grlora.study.definition import WORKERS
 from grlora.study.files import CURVES, FORMAT, RESULTS, STUDY
 from grlora.study.rows import Row, RowMaker, grouped
 
 # Changing these does not take a run off its paper's protocol.
-INCIDENTAL = ("seed", "method", "data.path", "eval.every", "train.compile", "train.precision")
+INCIDENTAL = {"seed", "method", "eval.every", "train.compile", "train.precision"} | LOCATING - {"model.weights"}
 
 
 def _parquet(table: pd.DataFrame) -> bytes:
@@ -30,18 +33,28 @@ def _parquet(table: pd.DataFrame) -> bytes:
     return buffer.getvalue()
 
 
+def kept_defaults(folder: Folder) -> dict[str, Any]:
+    """The defaults that the study in `folder` began with, where today's differ."""
+    description = read_description(folder) or {"kept": {}}
+    if "kept" in description:
+        return dict(description["kept"])
+    rows = sorted(read_rows(folder)[0], key=lambda row: len(row.values.keys() & {*CHANGED, "data.train_per_class"}))
+    return former_defaults(rows[0].settings) if rows else {}
+
+
 class Record:
     def __init__(self, folder: Folder, maker: RowMaker) -> None:
         self.folder, self.maker, self.definition = folder, maker, maker.definition
         self.rows: list[Row] = []
         self.owner, self.seconds = uuid.uuid4().hex, 0.0
         self._described: dict[int, tuple[object, dict[str, Any]]] = {}
-        if folder.has(STUDY):
-            stored = folder.read_versioned(STUDY, FORMAT)
+        self.restored: set[int] = set()  # The numbers of the rows that came from the backup.
+        if stored := read_description(folder):
             self.owner, self.seconds = stored["id"], stored["seconds"]
             require_same(self._procedure(stored["definition"]), self._procedure(self.definition.model_dump()), folder)
-            names = (name for name in (folder / "rows").names() if name.removesuffix(".json").isdigit())
-            self.rows = [Row(**(folder / "rows").read_json(name)) for name in names]
+            self.rows, self.restored = read_rows(folder)
+            for row in self.rows if maker.kept else ():
+                row.settings = effective(Config.from_flat(ADDED | row.settings))
         else:
             folder.require_empty()
 
@@ -54,7 +67,7 @@ class Record:
         """Give each wanted row the state of its stored twin, or a new number. Returns stored rows with no twin."""
         twins = {(same[0].variant, same[0].run): same for same in grouped(stored, "variant", "run")}
         by_number = {row.number: row for row in self.rows}
-        last = max(by_number, default=0)
+        unused = (number for number in itertools.count(1) if number not in by_number)
         for row in wanted:
             if candidates := twins.get((row.variant, row.run)):
                 old = candidates.pop(0)
@@ -62,7 +75,7 @@ class Record:
                 if old.status in ("finished", "pruned"):  # Failed rows are tried again.
                     row.status, row.version, row.settings = old.status, old.version, old.settings
             else:
-                row.number = last = last + 1
+                row.number = next(unused)
             by_number[row.number] = row
         self.rows = sorted(by_number.values(), key=lambda row: row.number)
         return [row for left in twins.values() for row in left]
@@ -78,7 +91,7 @@ class Record:
 
     def save(self, rows: Iterable[Row]) -> None:
         for row in rows:
-            (self.folder / "rows").write_json(f"{row.number:05d}.json", dataclasses.asdict(row), indent=None)
+            (self.folder / "rows").write_json(row_file(row.number), stored_form(row), indent=None)
 
     @property
     def keys(self) -> list[str]:
@@ -92,7 +105,7 @@ class Record:
         except InputError:  # It need not be able to run.
             return None
 
-    def write_description(self) -> None:
+    def write_description(self) -> dict[str, Any]:
         definition, maker = self.definition, self.maker
         variants = {}
         for name, space in definition.spaces.items():
@@ -100,13 +113,15 @@ class Record:
             defaults = maker.config(fixed, definition.seeds[0], "grid").flat() | {WORKERS: 1}
             variants[name] = {"defaults": {key: defaults[key] for key in space if key not in fixed}}
         description = {"format": FORMAT, "id": self.owner, "seconds": self.seconds, "keys": self.keys}
-        description["default_setting"] = self._default_setting
-        self.folder.write_json(STUDY, description | {"variants": variants, "definition": definition.model_dump()})
+        description |= {"default_setting": self._default_setting, "kept": maker.kept}
+        description |= {"variants": variants, "definition": definition.model_dump()}
+        self.folder.write_json(STUDY, description)
+        return description
 
     def _describe(self, row: Row) -> dict[str, Any]:
         """The columns that do not change as the row runs."""
         if self._described.get(row.number, (None,))[0] is not row:
-            preset = effective(resolve(self.definition.preset, {"method": row.config.method}))
+            preset = effective(resolve(self.definition.preset, self.maker.kept | {"method": row.config.method}))
             changed = {k: v for k, v in row.settings.items() if k not in INCIDENTAL and preset.get(k) != v}
             searched = self.definition.spaces[row.variant]
             self._described[row.number] = (
@@ -151,11 +166,11 @@ class Record:
         points = [(row.number, *point) for row in self.rows if row.result for point in curve_points(row.result)]
         self.folder.write(CURVES, _parquet(pd.DataFrame(points, columns=["row", "task", "name", "index", "value"])))
         self.folder.write(RESULTS, _parquet(self.results()))
-        self.write_description()
+        write_backup(self.folder, self.write_description(), self.rows)
 
     def write_best(self, best: list[Row], score: float) -> None:
         definition = self.definition
-        chosen = definition.set | best[0].values
+        chosen = self.maker.kept | definition.set | best[0].values
         content = {
             "preset": definition.preset,
             "set": {key: best[0].settings[key] for key in chosen if key in best[0].settings},

@@ -1,8 +1,16 @@
-"""Bound a study's disk use. Checkpoints go; results never do."""
+"""Keep the winner's model, and bound a study's disk use. Checkpoints go; results never do."""
 
+import re
+from dataclasses import replace
+
+from grlora.loop.export import export_model, is_whole
+from grlora.loop.head_stage import head_key
+from grlora.model_files import model_config, sound_description
+from grlora.storage import Folder
 from grlora.study.record import Record
 from grlora.study.rows import ENDED, Row, grouped
 from grlora.study.selection import ranked_settings
+from grlora.versions import VERSION
 
 
 def winner(rows: list[Row]) -> Row | None:
@@ -16,6 +24,44 @@ def winner(rows: list[Row]) -> Row | None:
     return next(confirmed, max(best, key=lambda row: row.val_last or 0))
 
 
+def _is_exportable(record: Record, row: Row) -> bool:
+    return bool(
+        row.result and is_whole(record.folder / "trials" / row.training, head_key(row.config), row.result["tasks"])
+    )
+
+
+def requeue_winner(record: Record, requeued: set[int]) -> bool:
+    """Queue the winner again, once, if its files are damaged or its model cannot be had. Returns whether it did."""
+    row = winner(record.rows)
+    if not row or not row.result or row.number in requeued or _is_exportable(record, row):
+        return False
+    stored = sound_description(record.folder / "model")
+    has_model = stored is not None and stored["config"] == model_config(row.result["config"])
+    # Users delete `trials/` to save space. Only a training of this version can be mended where it lies.
+    is_damaged = row.version == VERSION and (record.folder / "trials").has(f"{row.training}/checkpoints")
+    if has_model and not is_damaged:
+        return False
+    requeued.add(row.number)
+    record.rows[record.rows.index(row)] = replace(row, status="pending", version=VERSION)
+    return True
+
+
+def export_winner(record: Record) -> None:
+    if (row := winner(record.rows)) and row.result and _is_exportable(record, row):
+        training = record.folder / "trials" / row.training
+        export_model(training, head_key(row.config), row.result, row.inputs["weights"], record.folder / "model")
+
+
+def _discard(training: Folder) -> None:
+    """Delete a training's own files, and each of its folders that they leave empty."""
+    for part in (training / "checkpoints", training / "heads", training):
+        for name in part.names():
+            if re.fullmatch(r"(task-\d{3,}|[0-9a-f]{12})\.(json|safetensors)", name):
+                part.remove(name)
+        if not part.names():
+            part.delete()
+
+
 def discard_unneeded(record: Record) -> None:
     """Drop pruned trainings, and then the worst settings' until the rest fit in `keep_gb`."""
     trials = record.folder / "trials"
@@ -24,7 +70,7 @@ def discard_unneeded(record: Record) -> None:
     finished = []
     for rows in grouped((row for row in record.rows if row.training in present), "training"):
         if all(row.status == "pruned" for row in rows):
-            (trials / rows[0].training).delete()
+            _discard(trials / rows[0].training)
         elif all(row.status in ENDED for row in rows) and (done := [row for row in rows if row.status == "finished"]):
             finished.append(
                 (min(0 if row.role == "best" else place.get(row.setting, len(place)) for row in done), done[0])
@@ -33,4 +79,4 @@ def discard_unneeded(record: Record) -> None:
     for rank, row in sorted(finished, key=lambda each: each[0]):
         kept += (trials / row.training).size()
         if rank and kept > record.definition.keep_gb * 1e9:
-            (trials / row.training).delete()
+            _discard(trials / row.training)

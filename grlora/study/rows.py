@@ -14,7 +14,7 @@ from grlora.text import setting_text, short_hash
 from grlora.versions import VERSION
 
 VALIDATION_SHARE = 0.1
-UNCHECKED: tuple[str, ...] = ("gms.", "align.", "routing.", "lms.", "replay.", "ewc.", "train.lr", "train.head_lr")
+UNCHECKED: tuple[str, ...] = ("gms.", "routing.", "lms.", "replay.", "ewc.", "train.lr", "train.head_lr")
 UNCHECKED += ("projector.zeta", "projector.beta", "projector.gain")
 ENDED = ("finished", "pruned", "failed")
 
@@ -92,14 +92,15 @@ def describe(value: Any) -> str:
 class RowMaker:
     """Turns values from a study's space into checked rows."""
 
-    def __init__(self, definition: Definition) -> None:
-        self.definition = definition
+    def __init__(self, definition: Definition, kept: Mapping[str, Any]) -> None:
+        """`kept` holds the defaults that a stored study began with, where today's differ."""
+        self.definition, self.kept = definition, dict(kept)
         self._inputs: dict[str, dict[str, str]] = {}
 
     def config(self, values: Mapping[str, Any], seed: int, stage: str) -> Config:
         definition = self.definition
         given = definition.set | {key: value for key, value in values.items() if key != WORKERS} | {"seed": seed}
-        config = resolve(definition.preset, given)
+        config = resolve(definition.preset, self.kept | given)
         changes: dict[str, Any] = {}
         if stage != "confirmation" and not (config.data.validation or config.data.val_per_class):
             changes["data.validation"] = VALIDATION_SHARE

@@ -8,26 +8,29 @@ import torch
 
 from grlora.config import Config
 from grlora.errors import InputError, explain
+from grlora.lease import leased
 from grlora.loop import Progress, Report, run_single
-from grlora.loop.head_stage import head_key
 from grlora.loop.single import claim
-from grlora.model import default_device, export_model, model_config
+from grlora.machine import default_device, limit_threads
 from grlora.models.pretrained import outline
 from grlora.models.small_nets import SMALL_NETS
-from grlora.settings import check, effective
+from grlora.settings import check, data_summary, effective, require_alike
 from grlora.storage import Folder
 from grlora.study.allocation import Allocation, Placement, allocate, local_nodes
+from grlora.study.backup import BACKUP
 from grlora.study.cluster import interrupt_on_signals, ray_session
-from grlora.study.definition import Definition
+from grlora.study.definition import WORKERS, Definition
 from grlora.study.entries import row_entry, run_entry, study_entry
-from grlora.study.files import STUDY, read_folder, write_report
+from grlora.study.files import STUDY, replace_report
 from grlora.study.plan import Plan
 from grlora.study.record import Record
-from grlora.study.retention import discard_unneeded, winner
+from grlora.study.retention import discard_unneeded, export_winner
 from grlora.study.schedule import Listener, Schedule
 from grlora.study.selection import ranked_settings, score
 from grlora.text import short_hash
-from grlora.tracking import PARENT, Tracker
+from grlora.tracking import PARENT, Tracker, check_store
+
+MOST_SUMMARIES = 3
 
 
 class Ending(NamedTuple):
@@ -51,6 +54,33 @@ def allocation_for(plan: Plan, placement: Placement, nodes: list[dict[str, float
     return allocate(placement, nodes or local_nodes(workers), workers, small, plan.definition.timed)
 
 
+def _require_alike(plan: Plan, placement: Placement, allocation: Allocation) -> None:
+    """Rows that share a table must not differ in anything that the table does not show."""
+    for row in plan.rows:
+        if row.result:
+            workers = row.values.get(WORKERS, placement.workers)
+            require_alike(row.config, row.result["environment"], workers, allocation.gpus > 0)
+
+
+def _nodes(placement: Placement, workers: int, listener: Listener) -> list[dict[str, float]]:
+    from grlora.study.nodes import nodes_for
+    from grlora.study.preflight import usable_nodes
+
+    nodes = nodes_for(placement, workers, listener.say)
+    return usable_nodes(nodes) if placement.cluster and placement.gpus_per_worker != 0 else nodes
+
+
+def _introduce(configs: list[Config], kept: dict[str, Any], listener: Listener) -> None:
+    """Say what the data is, and check MLflow."""
+    distinct = {repr(config.data): config for config in configs}
+    for line in dict.fromkeys(map(data_summary, list(distinct.values())[:MOST_SUMMARIES])):
+        listener.say(line)
+    if kept:
+        listener.say("This output continues with the defaults of grlora 0.2. For today's, choose a new --output.")
+    if remark := check_store():
+        listener.say(remark)
+
+
 def _lasting_folder(output: str) -> Folder:
     folder = Folder.at(output)
     if "/runtime_resources/working_dir_files/" in folder.path:
@@ -68,11 +98,12 @@ def _portable(output: str) -> str:
 def _run_trials(plan: Plan, output: str, placement: Placement, tracker: Tracker, listener: Listener) -> None:
     workers = plan.most_workers(placement.workers)
     with ray_session(placement.cluster, workers):
-        from grlora.study.nodes import Capacity, nodes_for
+        from grlora.study.nodes import Capacity
         from grlora.study.preflight import check_nodes
         from grlora.study.tune import run_trials
 
-        allocation = allocation_for(plan, placement, nodes_for(placement, workers, listener.say))
+        allocation = allocation_for(plan, placement, _nodes(placement, workers, listener))
+        _require_alike(plan, placement, allocation)
         schedule = Schedule(plan, _portable(output), placement.workers, allocation, tracker, listener)
         if placement.cluster:
             distinct = {short_hash(row.inputs): row for row in plan.examples}
@@ -84,33 +115,29 @@ def _run_trials(plan: Plan, output: str, placement: Placement, tracker: Tracker,
 
 def _conclude(record: Record) -> Any:
     """Write the best setting, its model and the report. Returns the report's summary."""
-    folder = record.folder
-    if (row := winner(record.rows)) and row.result:
-        best = ranked_settings(record.rows)[0]
-        record.write_best(best, score(best))
-        training, model = folder / "trials" / row.training, folder / "model"
-        if training.has("checkpoints"):
-            export_model(training, head_key(row.config), row.result, row.inputs["weights"], model)
-        elif model.has("model.json") and model.read_json("model.json")["config"] != model_config(row.result["config"]):
-            model.delete()  # It is an earlier winner's, and this one's checkpoints are gone.
+    if ranked := ranked_settings(record.rows):
+        record.write_best(ranked[0], score(ranked[0]))
+    export_winner(record)
     discard_unneeded(record)
-    for outdated in ("tables", "figures"):
-        (folder / outdated).delete()
-    return write_report([read_folder(folder)], folder)
+    return replace_report(record.folder)
 
 
 def run_study(definition: Definition, output: str, placement: Placement, listener: Listener) -> Ending:
     folder = _lasting_folder(output)
     plan = Plan(definition, folder)
     if not placement.cluster:
-        allocation_for(plan, placement)
-    with folder.locked(STUDY):
-        plan.reload()
+        allocation = allocation_for(plan, placement)
+        if plan.pending():  # Now, before new rows are written. On a cluster it has to wait for the nodes.
+            _require_alike(plan, placement, allocation)
+    _introduce([row.config for row in plan.examples], plan.maker.kept, listener)
+    with leased(folder, STUDY, BACKUP) as folder:
+        plan.reload(folder)
         record, status, summary = plan.record, "stopped", None
         interrupt_on_signals()
         record.write_description()
+        record.save(row for row in record.rows if row.number in record.restored)
         record.write_tables()
-        tracker = Tracker(record.owner, study_entry(record, "running"))
+        tracker = Tracker(record.owner, folder, study_entry(record, "running"))
         for row in record.rows:
             if row.status != "pending":
                 tracker.update(str(row.number), row_entry(row, row.status))
@@ -138,19 +165,25 @@ def run_study(definition: Definition, output: str, placement: Placement, listene
 
 
 def _single_events(
-    config: Config, output: str, placement: Placement, owner: str, inputs: dict[str, str], listener: Listener
+    config: Config,
+    output: str,
+    folder: Folder,
+    placement: Placement,
+    owner: str,
+    inputs: dict[str, str],
+    listener: Listener,
 ) -> Generator[Progress | Report, None, None]:
     if placement.workers == 1 and not placement.cluster:
         device = torch.device("cpu") if placement.gpus_per_worker == 0 else default_device()
-        yield from run_single(config, Folder.at(output), device)
+        limit_threads(placement.threads)
+        yield from run_single(config, folder, device)
         return
     with ray_session(placement.cluster, placement.workers):
         from grlora.jobs import distributed_events
-        from grlora.study.nodes import nodes_for
         from grlora.study.preflight import check_nodes
 
         allocation = allocate(
-            placement, nodes_for(placement, placement.workers, listener.say), placement.workers, is_small=False
+            placement, _nodes(placement, placement.workers, listener), placement.workers, is_small=False
         )
         job: dict[str, Any] = {
             "configs": [effective(config)],
@@ -164,12 +197,15 @@ def _single_events(
         yield from distributed_events(job)
 
 
-def run_once(config: Config, name: str, output: str, placement: Placement, listener: Listener) -> Ending:
+def run_once(
+    config: Config, kept: dict[str, Any], name: str, output: str, placement: Placement, listener: Listener
+) -> Ending:
     folder = _lasting_folder(output)
     inputs = check(config)
     if not placement.cluster:
         allocate(placement, local_nodes(placement.workers), placement.workers, is_small=False)
-    with folder.locked("run.json"):
+    _introduce([config], kept, listener)
+    with leased(folder, "run.json") as folder:
         owner, result, status, cause = claim(config, inputs, folder), None, "stopped", None
         interrupt_on_signals()
 
@@ -177,9 +213,9 @@ def run_once(config: Config, name: str, output: str, placement: Placement, liste
             run = run_entry(name, status, effective(config), result, {"folder": str(folder), "error": cause})
             return replace(run, model=folder / "model") if status == "finished" else run
 
-        tracker = Tracker(owner, entry("running"))
+        tracker = Tracker(owner, folder, entry("running"))
         try:
-            for event in _single_events(config, output, placement, owner, inputs, listener):
+            for event in _single_events(config, output, folder, placement, owner, inputs, listener):
                 listener.progress(event.done, event.tasks, {})
                 if isinstance(event, Report):
                     result = event.results[0]

@@ -1,0 +1,22 @@
+"""Defaults that have changed since format 1. What was stored in it continues with the ones that it began with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# Settings that format 1 lacks, with the values that give its behaviour.
+ADDED = {"train.last_batch": "full", "eval.batch_norm": "batch", "data.pixel_max": None}
+# Settings that it holds, and whose default may now be another.
+CHANGED = ("model.mean", "model.std", "augment.test_crop")
+
+
+def former_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """What to lay over today's preset to continue a run of format 1, given its settings."""
+    changed = (
+        (*CHANGED, "data.train_per_class", "data.test_per_class") if stored["data.source"] == "digits" else CHANGED
+    )
+    return ADDED | {key: stored[key] for key in changed}
+
+
+def without_added(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings as format 1 would hold them, so that its runs keep their ids."""
+    return {key: value for key, value in settings.items() if key not in ADDED or value != ADDED[key]}

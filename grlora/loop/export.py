@@ -1,0 +1,27 @@
+"""Turn a finished training into a saved model, if its files are whole."""
+
+from typing import Any
+
+from grlora.checkpoints import Checkpoints
+from grlora.loop.head_stage import stored_evaluations
+from grlora.model_files import write_model
+from grlora.storage import Folder
+
+
+def is_whole(training: Folder, head_key: str, tasks: int) -> bool:
+    """Whether every checkpoint is sound and follows the one before, and the head was fitted to the last."""
+    parent = None
+    for index in range(tasks):
+        if (saved := Checkpoints(training).load(index, parent)) is None:
+            return False
+        parent = saved[1]["sha256"]
+    evaluations = stored_evaluations(training / "heads", head_key, tasks)
+    return len(evaluations) == tasks and evaluations[-1]["checkpoint"] == parent
+
+
+def export_model(training: Folder, head_key: str, result: dict[str, Any], weights: str, target: Folder) -> None:
+    if not is_whole(training, head_key, result["tasks"]):
+        raise OSError(f"A checkpoint in {training} is damaged. The same command trains it again")
+    records = map(Checkpoints(training).content, range(result["tasks"]))
+    head = (training / "heads").read(f"{head_key}.safetensors")
+    write_model(target, result["config"], weights, result["task_classes"], records, head)

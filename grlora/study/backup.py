@@ -1,0 +1,59 @@
+"""A second copy of a study's description and rows, from which a damaged or missing one is read."""
+
+import gzip
+import json
+import zlib
+from dataclasses import fields
+from typing import Any
+
+from grlora.storage import Folder
+from grlora.study.files import FORMAT, STUDY
+from grlora.study.rows import Row
+
+BACKUP = "backup.json.gz"
+
+
+def row_file(number: int) -> str:
+    return f"{number:05d}.json"
+
+
+def stored_form(row: Row) -> dict[str, Any]:
+    return {field.name: getattr(row, field.name) for field in fields(row)}
+
+
+def write_backup(folder: Folder, description: dict[str, Any], rows: list[Row]) -> None:
+    content = {"study": description, "rows": list(map(stored_form, rows))}
+    folder.write(BACKUP, gzip.compress(json.dumps(content).encode(), compresslevel=1))
+
+
+def _read_backup(folder: Folder) -> dict[str, Any]:
+    try:
+        return dict(json.loads(gzip.decompress(folder.read(BACKUP))))
+    except (FileNotFoundError, gzip.BadGzipFile, EOFError, zlib.error, ValueError):
+        return {"rows": []}
+
+
+def read_description(folder: Folder) -> dict[str, Any] | None:
+    """The content of `study.json`, or None if the folder holds no study."""
+    if not (folder.has(STUDY) or folder.has(BACKUP)):
+        return None
+    try:
+        folder.read_json(STUDY)
+    except (FileNotFoundError, ValueError):
+        if description := _read_backup(folder).get("study"):
+            return dict(description)
+    return folder.read_versioned(STUDY, FORMAT)
+
+
+def read_rows(folder: Folder) -> tuple[list[Row], set[int]]:
+    """The rows, and the numbers of those whose own file needs writing again. One that is in neither is planned anew."""
+    found = {}
+    for name in (folder / "rows").names():
+        if name.removesuffix(".json").isdecimal():
+            try:
+                row = Row(**(folder / "rows").read_json(name))
+            except (ValueError, TypeError):
+                continue
+            found[row.number] = row
+    copies = {each["number"]: Row(**each) for each in _read_backup(folder)["rows"] if each["number"] not in found}
+    return sorted((found | copies).values(), key=lambda row: row.number), set(copies)
