@@ -1,10 +1,20 @@
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import hypothesis
+import pandas as pd
 import pytest
 import torch
+import yaml
+
+from grlora.config import Config
+from grlora.errors import explain
+from grlora.loop import Report, run
+from grlora.storage import Folder
+from grlora.study.allocation import Allocation
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -43,14 +53,14 @@ def workplace(tmp_path, monkeypatch, empty_store):
 def command(workplace):
     """Run Python with these arguments as a user would, and check its exit status."""
 
-    def run(*arguments, status=0, **environment):
+    def call(*arguments, status=0, **environment):
         done = subprocess.run(
             [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment
         )
         assert done.returncode == status, done.stdout + done.stderr
         return done
 
-    return run
+    return call
 
 
 @pytest.fixture
@@ -58,13 +68,13 @@ def grlora(workplace, monkeypatch, capsys):
     """The command line in this process, for commands that start no Ray. Returns (status, output, errors)."""
     from grlora.cli import main
 
-    def run(*arguments):
+    def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["grlora", *map(str, arguments)])
         with pytest.raises(SystemExit) as end:
             main()
         return end.value.code, *capsys.readouterr()
 
-    return run
+    return call
 
 
 @pytest.fixture
@@ -73,3 +83,43 @@ def services(workplace):
 
     with Services() as started:
         yield started
+
+
+@pytest.fixture
+def study(grlora, monkeypatch):
+    """Run a study file's content, with its trainings in this process instead of under Tune.
+
+    `study.jobs` lists the jobs of the last call, and a `limit` interrupts it.
+    """
+    from grlora.study import runner
+
+    def run_trials(plan, output, placement, tracker, listener):
+        from grlora.study.schedule import Schedule
+
+        schedule = Schedule(plan, output, 1, Allocation(1, 0, 1), tracker, listener)
+        while job := schedule.start_next("trial"):
+            if len(call.jobs) == call.limit:
+                raise KeyboardInterrupt
+            call.jobs.append(job)
+            try:
+                for event in run(
+                    list(map(Config.from_flat, job["configs"])), Folder.at(output) / job["folder"], torch.device("cpu")
+                ):
+                    if isinstance(event, Report):
+                        schedule.report("trial", 0, json.loads(json.dumps(event.results)))
+                    if not schedule.running:
+                        break
+            except RuntimeError as error:
+                schedule.end("trial", "failed", explain(error))
+
+    def call(content, output="out", status=0, limit=None, arguments=()):
+        call.jobs, call.limit = [], limit
+        Path("mine.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
+        found, call.output, call.errors = grlora("study", "mine.yaml", "--output", output, *arguments)
+        assert found == status, call.errors
+        return pd.read_parquet(f"{output}/results.parquet")
+
+    call.jobs, call.limit = [], None
+    monkeypatch.setattr(runner, "_run_trials", run_trials)
+    monkeypatch.setattr("grlora_analysis.output.Figure.savefig", lambda *_, **__: None)  # Drawing is slow.
+    return call

@@ -1,6 +1,9 @@
 """Small runs for the tests."""
 
+import io
 import json
+import re
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from sklearn.datasets import load_digits
 
 from grlora.data.stream import build_stream
 from grlora.loop import Report, run_single
@@ -29,6 +33,10 @@ VIT = DIGITS | {
     "lms.trains": "all",
     "train.batch_size": 12,
 }
+
+# The same network, for a folder of images.
+OWN = {key: value for key, value in VIT.items() if not key.startswith("data.")}
+FROZEN = {key: value for key, value in VIT.items() if key.startswith("model.")} | {"method": "frozen"}
 
 
 def tiny(method="gr-lora", **changes):
@@ -117,3 +125,39 @@ def without_timing(result):
     timed = ("latency_ms", "peak_memory_bytes")
     metrics = {name: value for name, value in result["metrics"].items() if name not in timed}
     return {key: result[key] for key in ("accuracy_matrix", "validation", "training", "passes_per_image")} | metrics
+
+
+def picture(number, kind="PNG"):
+    """A small image's bytes, different for each number."""
+    pixels = np.random.default_rng(number).integers(256, size=(4, 4, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(buffer := io.BytesIO(), kind)
+    return buffer.getvalue()
+
+
+def write_files(root, names):
+    """Each file gets a picture of its own."""
+    for number, name in enumerate(names):
+        Path(root, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(root, name).write_bytes(picture(number))
+    return Path(root)
+
+
+def class_counts(catalog):
+    """The number of images of each class in each split."""
+    return {split: Counter(catalog.class_names[each] for each in part.labels) for split, part in catalog.splits.items()}
+
+
+def write_digits(root, convert=lambda image: image, suffix="png", count=12):
+    """Four of scikit-learn's digits as class folders. `convert` takes and gives a PIL image."""
+    digits = load_digits()
+    for label, name in enumerate(["zero", "one", "two", "three"]):
+        Path(root, name).mkdir(parents=True)
+        for index in np.flatnonzero(digits.target == label)[:count]:
+            image = Image.fromarray(np.round(digits.images[index] * 255 / 16).astype(np.uint8))
+            convert(image).save(Path(root, name, f"{index}.{suffix}"))
+    return Path(root)
+
+
+def blocks(page, language):
+    """The code blocks in a page of the manual."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)

@@ -81,7 +81,8 @@ class Reference:
                 loss = loss + config.lms.weight * F.cross_entropy(
                     logits(mismatched, torch.cat([self.head, rows])), labels
                 )
-            gradients = dict(zip(tensors, torch.autograd.grad(loss, list(tensors.values())), strict=True))
+            share = len(labels) / config.train.batch_size
+            gradients = dict(zip(tensors, torch.autograd.grad(share * loss, list(tensors.values())), strict=True))
             steps.append((loss.item(), gradients))
             cosine = (1 + math.cos(math.pi * step / len(batches))) / 2
             rates = {name: cosine * (config.train.head_lr if name == "head" else config.train.lr) for name in tensors}

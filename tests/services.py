@@ -84,10 +84,14 @@ def with_own_mounts(script):
     return ["unshare", "-rm", "sh", "-c", f'{script} && exec "$@"', "-"]
 
 
+def all_runs(uri=None):
+    client = MlflowClient(uri or tracking_uri())
+    return client.search_runs([client.get_experiment_by_name("grlora").experiment_id])
+
+
 def mlflow_runs(uri=None):
     """The client, the one parent run, and its children by row."""
-    client = MlflowClient(uri or tracking_uri())
-    runs = client.search_runs([client.get_experiment_by_name("grlora").experiment_id])
+    client, runs = MlflowClient(uri or tracking_uri()), all_runs(uri)
     (parent,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)
     children = {int(run.data.tags["row"]): run for run in runs if run is not parent}
     assert {run.data.tags.get("mlflow.parentRunId") for run in runs} == {None, parent.info.run_id}

@@ -16,14 +16,15 @@ from grlora.storage import Folder
 from grlora.study.files import StudyFiles
 from grlora_analysis.data import Study
 from grlora_analysis.efficiency import COSTS
-from grlora_analysis.output import Table
+from grlora_analysis.latex import latex_text
+from grlora_analysis.output import Section, Table, save
 from grlora_analysis.report import write_report
 from grlora_analysis.results import published, results
 from grlora_analysis.scaling import scaling
 from grlora_analysis.sensitivity import axis_table, importances, searched_trials
 from grlora_analysis.stats import paired, pareto_front, spread
 
-NASTY = r"=1+1 <script>&_%$#{}~^\input{x} | [a](b) *ζ*"
+NASTY = r"=1+1 <script>&_%$#{}~^\input{x} | [a](b) *ζ* ≥ αΩ é ß → 鳥"
 
 
 def made_up(space, accuracy, seeds=range(5), defaults=None, search="grid", variant=""):
@@ -213,3 +214,20 @@ def test_the_latex_compiles(report):
         stdin=subprocess.DEVNULL,
     )
     assert done.returncode == 0, done.stdout[-2000:]
+
+
+@given(st.text(st.characters(exclude_categories=["Cs"])))
+def test_latex_is_ascii(text):
+    assert Table("name", text, ["Setting"], [[f"a{text}"]]).latex().isascii()
+
+
+def test_latex_names_what_it_can():
+    assert latex_text("≥ α λ Σ ü") == r"$\geq$ $\alpha$ $\lambda$ $\Sigma$ \"{u}" and "U+9CE5" in latex_text("鳥")
+
+
+@pytest.mark.parametrize("names", [["a/b", "a b"], ["A", "a"], ["鳥" * 100 + "1", "鳥" * 100 + "2"], ["+", "?", "-"]])
+def test_tables_whose_names_look_alike_each_get_a_file(names, tmp_path):
+    save(Section("", [Table(f"t-{name}", "", ["Name"], [[f"x{name}"]]) for name in names]), Folder.at(tmp_path))
+    files = list(tmp_path.glob("tables/*.csv"))
+    assert len({file.name.casefold() for file in files}) == len(names)
+    assert sorted(pd.read_csv(file)["Name"][0] for file in files) == sorted(f"x{name}" for name in names)

@@ -2,12 +2,14 @@
 
 import io
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import DIGITS, VIT, options, write_classes
+from helpers import DIGITS, VIT, blocks, options, write_classes
 from pyarrow import fs
 from services import (
     AWS,
@@ -161,3 +163,25 @@ def test_an_autoscaler_is_asked_for_the_nodes_that_are_not_there_yet(services):
     output = ending(services.grlora(*arguments, "--set", "train.epochs=1500", "--output", "second"))
     assert "Asking the autoscaler for 1 worker(s) with 1 CPU each" in output and "[2/2] finished" in output
     assert [each.name() for each in family(services.nodes[0])].count("raylet") == 3
+
+
+def test_a_fixed_kuberay_cluster_whose_gpu_torch_cannot_open_runs_on_its_cpus_at_once(services):
+    services.node(2, "--num-gpus=1", RAY_NODE_TYPE_NAME="headgroup", CUDA_VISIBLE_DEVICES="99")
+    arguments = ["study", "mine.yaml", *SMALL, "--address", services.address, "--output", "out"]
+    output = ending(services.grlora(*arguments))
+    assert "autoscaler" not in output and "each worker has 1 CPU." in output and "[2/2] finished" in output
+
+
+def test_the_slurm_recipe_waits_for_its_nodes_and_gloo_finds_its_interface(services):
+    (recipe,) = (block for block in blocks("clusters.md", "sh") if "#SBATCH" in block)
+    waiting = recipe[recipe.index("timeout") : recipe.index("grlora study")]
+    del services.environment["GLOO_SOCKET_IFNAME"]
+    services.node(1)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    job = services.start("bash", "-ec", waiting, SLURM_JOB_NUM_NODES="2", RAY_ADDRESS=services.address, PATH=path)
+    with pytest.raises(subprocess.TimeoutExpired):
+        job.wait(8)
+    services.node(1)
+    ending(job)
+    driver = services.grlora("train", *SMALL, "--workers", 2, "--address", services.address, "--output", "out")
+    assert "[3/3]" in ending(driver)

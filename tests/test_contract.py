@@ -20,6 +20,10 @@ CONFIGS = PLAIN | {
     f"dropout-{name}": tiny(name, model__name="alexnet", model__image_size=20, train__epochs=2, train__lr=0.01)
     for name in ("irgp", "er")
 }
+CONFIGS |= {
+    f"resnet-{name}": tiny(name, model__name="resnet18", model__image_size=9, train__epochs=3, train__lr=0.02)
+    for name in ("trgp", "joint", "single-task")
+}
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +83,15 @@ def test_its_saved_model_gives_the_evaluations_predictions_and_holds_no_image(na
     assert torch.uint8 not in {tensor.dtype for tensor in saved}
     buffer = sum(tensor.nbytes for key, tensor in checkpoints(folder)[-1].items() if key.startswith("buffer."))
     assert result["metrics"]["stored_bytes"] == pytest.approx(sum(tensor.nbytes for tensor in saved) + buffer, abs=3e4)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_its_saved_model_answers_alone_as_in_company(name, unbroken):
+    model = load(unbroken(name)[0] / "model", "cpu")
+    images, task = build_stream(CONFIGS[name], CPU)[1].test.store.fetch()[:8], 2 if model.method.needs_task else None
+    together, alone = model.predict(images, task), [model.predict([image], task)[0] for image in images]
+    assert [each.label for each in alone] == [each.label for each in together]
+    assert [each.confidence for each in alone] == pytest.approx([each.confidence for each in together], abs=1e-4)
 
 
 @pytest.mark.parametrize("name", EVERY_METHOD)

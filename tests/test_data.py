@@ -166,17 +166,3 @@ def test_the_papers_presets_run_on_small_trees_in_their_layouts(preset, tmp_path
             write_classes(tmp_path / "data" / part / split, ["n01", "n02", "n03", "n04"], 3, seed=len(part + split))
     result = train(resolve(preset, changes), tmp_path / "run")
     assert len(result["class_order"]) == (8 if preset == "mixture" else 4) and result["metrics"]["last"] >= 25
-
-
-def test_folder_problems_are_named(tmp_path):
-    write_classes(tmp_path / "train", ["cat", "dog, small"], 2)
-    write_classes(tmp_path / "test", ["cat"], 2)
-    with pytest.raises(InputError, match="only one has images of: 'dog, small'"):
-        read_path(tmp_path)
-    write_classes(tmp_path / "test", ["dog, small"], 2)
-    for junk in ("._0.png", ".DS_Store", "Thumbs.db"):
-        (tmp_path / "train/cat" / junk).write_bytes(b"junk")
-    assert len(read_path(tmp_path).train) == 4
-    (tmp_path / "train/cat/broken.JPG").write_bytes(b"junk")
-    with pytest.raises(InputError, match=r"broken\.JPG"):
-        train(tiny(data__path=str(tmp_path), data__classes=2, data__tasks=1), tmp_path / ".run")

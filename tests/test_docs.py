@@ -7,16 +7,12 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from helpers import ROOT, VIT, options, result_of, write_classes
+from helpers import ROOT, VIT, blocks, options, result_of, write_classes
 
 from grlora import load
 from grlora.config.schema import settings_table
 from grlora.study.definition import load_definition
 from grlora.tracking import MlflowClient, tracking_uri
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 def test_the_projector_example_runs_and_reads_its_setting(grlora):

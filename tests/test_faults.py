@@ -63,7 +63,7 @@ def test_the_driver_is_interrupted_terminated_and_killed(services, unbroken):
             assert output.endswith("Stopped. The same command continues from here.\n")
             assert "RUNNING" not in {run.info.status for run in mlflow_runs()[2].values()}
     written = saved()
-    unfinished = next(iter(written)).with_name(".0123.partial")
+    unfinished = next(iter(written)).with_name(f".{32 * 'a'}.partial")
     unfinished.write_bytes(b"half a checkpoint")
     ending(services.grlora(*STUDY))
     assert written.items() <= saved().items() and not unfinished.exists()

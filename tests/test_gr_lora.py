@@ -130,9 +130,8 @@ def test_without_lms_the_shared_and_task_updates_sum_to_plain_loras(kind):
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(plain, len(batches))
     for inputs, labels in batches:
         plain.zero_grad()
-        method.task_loss(
-            method.backbone.features(method.backbone.embed(inputs), before, LowRank(b, a)), labels
-        ).backward()
+        loss = method.task_loss(method.backbone.features(method.backbone.embed(inputs), before, LowRank(b, a)), labels)
+        (loss * len(labels) / config.train.batch_size).backward()
         plain.step()
         schedule.step()
 

@@ -1,16 +1,24 @@
 """The task loop: checkpoints, head settings, metrics and saved models."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
-from helpers import CPU, checkpoints, result_of, tiny, train, without_timing
+import torch
+from helpers import CPU, assert_near, checkpoints, result_of, start, tiny, train, without_timing
 
 from grlora import load, metrics
+from grlora.config.schema import Train
 from grlora.data.images import PixelStore
 from grlora.data.stream import build_stream
 from grlora.errors import DivergedError, InputError
 from grlora.loop import Report, run
+from grlora.loop.fit import epoch_batches
+from grlora.loop.optimizer import ProjectedOptimizer
+from grlora.loop.run import learn
+from grlora.methods.base import Learned
 from grlora.methods.gr_lora import GrLora
+from grlora.settings import resolve
 from grlora.storage import Folder
 
 
@@ -110,3 +118,76 @@ def test_a_model_from_a_newer_format_or_other_weights_is_refused(tmp_path):
             load(file.parent)
     file.write_text(json.dumps(description | {"config": description["config"] | {"projector.kind": "absent.py:Code"}}))
     assert len(load(file.parent).class_names) == 6  # Loading never runs code that a model names.
+
+
+@pytest.mark.parametrize("batch_size", [25, 12, 5])
+def test_every_image_of_an_epoch_counts_alike(batch_size):
+    """At a tiny rate an epoch's steps add up to the gradient of all 26 images' losses, however they are batched."""
+    config = tiny("gpm", train__epochs=1, train__batch_size=batch_size, train__lr=1e-4)
+    method, stream = start(config)
+    method.begin_task(stream[0])
+    layer = method.layers[0]
+    before, (gradient,) = (
+        layer.weight.detach().clone(),
+        torch.autograd.grad(method.loss(*next(stream[0].train.shard(99))), layer.weight),
+    )
+    learn(method, stream[0], stream)
+    assert_near(before - layer.weight, 1e-4 * 26 / batch_size * gradient, 0.02)
+
+
+def test_a_task_smaller_than_a_batch_takes_whole_steps():
+    method, stream = start(tiny("gpm", train__batch_size=1000))
+    assert [weight for _, _, weight in epoch_batches(method, stream[0], 0)] == [1]
+
+
+@pytest.mark.parametrize("optimizer", [{}, {"momentum": 0.9}, {"optimizer": "adam"}])
+def test_a_penalty_acts_on_a_projected_tensor(optimizer):
+    settings, mask = Train(**{"optimizer": "sgd"} | optimizer), torch.tensor([1.0, 0, 1])
+    ours, plain = (torch.nn.Parameter(torch.tensor([1.0, 2, -3])) for _ in range(2))
+    projected = ProjectedOptimizer({"x": Learned(ours, 0.1, penalty=0.5, project=mask.mul)}, settings)
+    reference = (
+        torch.optim.Adam([plain], 0.1)
+        if settings.optimizer == "adam"
+        else torch.optim.SGD([plain], 0.1, settings.momentum)
+    )
+    for _ in range(3):
+        (0.1 * ours.sum()).backward()
+        projected.step(1.0)
+        reference.zero_grad()
+        (0.1 * plain.sum() + 0.5 * plain.square().sum()).backward()
+        reference.step()
+    assert ours.tolist() == pytest.approx([plain[0].item(), 2, plain[2].item()])
+
+
+def test_stored_statistics_are_those_of_the_tasks_training_images():
+    method, stream = start(tiny("trgp", model__name="alexnet", model__image_size=20, train__epochs=1))
+    for task in stream[:2]:
+        learn(method, task, stream)
+        inputs, _ = next(task.train.shard(99))
+        expected = method.logits(inputs, task).softmax(dim=1).amax(dim=1)
+        assert_near(torch.cat([method.predict(each[None], [None], task)[0].confidences for each in inputs]), expected)
+
+
+def test_a_papers_preset_evaluates_by_batch_but_its_model_does_not(tmp_path):
+    config = tiny("gpm", model__name="alexnet", model__image_size=20, eval__batch_norm="batch", data__tasks=1)
+    train(config, tmp_path)
+    model, images = load(tmp_path), build_stream(config, CPU)[0].test.store.fetch()[:6]
+    assert [model.predict([image], 1)[0].label for image in images] == [each.label for each in model.predict(images, 1)]
+    assert {resolve(name, {}).eval.batch_norm for name in ("cifar100-split", "mini-imagenet", "mixture")} == {"batch"}
+
+
+@pytest.mark.parametrize(
+    ("config", "earlier", "message"),
+    [
+        (tiny("gpm", model__name="alexnet", model__image_size=20, train__epochs=1), {"workers": 2}, "--workers 2"),
+        (tiny(), {"device": "NVIDIA H100"}, "device GPU"),
+        (tiny(train__precision="fp32"), {"device": "NVIDIA H100", "workers": 2}, None),
+    ],
+)
+def test_a_run_continues_only_where_that_changes_no_more_than_rounding(config, earlier, message, tmp_path):
+    train(config, tmp_path, tasks=1)
+    file = tmp_path / "checkpoints/task-001.json"
+    facts = json.loads(file.read_text())
+    file.write_text(json.dumps(facts | {"environment": facts["environment"] | earlier}))
+    with pytest.raises(InputError, match=message) if message else nullcontext():
+        assert train(config, tmp_path)["tasks_done"] == 3

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import CPU, VIT, options, tiny, train, write_classes
+from helpers import CPU, OWN, options, tiny, train, write_classes
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from services import free_port, mlflow_runs
@@ -26,60 +26,12 @@ from grlora.models.pretrained import load_vit
 from grlora.settings import check, resolve
 
 NAMES = ["a, b", "cat", "ünï", "猫"]
-OWN = {key: value for key, value in VIT.items() if not key.startswith("data.")}
-
-
-def listing(header="path,label", end="\n"):
-    files = sorted(Path("images").glob("*/*"))
-    return end.join([header, *(f'"{file.as_posix()}","{file.parent.name}"' for file in files)]) + end
 
 
 @pytest.fixture
 def images(workplace):
     write_classes(Path("images"), NAMES, 6)
     return read_path(Path("images").absolute())
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        lambda: listing().encode(),
-        lambda: listing(" Path , LABEL", "\r\n").replace("/", "\\").encode("utf-8-sig"),
-        lambda: listing(end=",,\n\n").replace('","', '", "').encode(),
-        lambda: "\n".join(["path,label", *listing().splitlines()[:0:-1] * 2]).replace('"ünï"', '"u\u0308nï"').encode(),
-    ],
-)
-def test_a_csv_as_people_save_it_is_the_same_data_as_its_folder(content, images):
-    Path("list.csv").write_bytes(content())
-    assert read_path(Path("list.csv").absolute()).fingerprint() == images.fingerprint()
-
-
-def test_a_csv_can_hold_the_split(images):
-    lines = [f"{line},{'Test' if '/0.png' in line else 'train'}" for line in listing().splitlines()[1:]]
-    Path("list.csv").write_text("\n".join(["path,label,split", *lines]))
-    assert [file.name for file in read_path(Path("list.csv")).test.fetch()] == ["0.png"] * 4
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (lambda: listing("path;label").encode(), "separated by commas"),
-        (lambda: listing().encode("utf-16"), "not in UTF-8"),
-        (lambda: listing().encode("cp1252", "replace"), "not in UTF-8"),
-        (lambda: b"", "It has nothing"),
-        (lambda: b"path,label", "no training image"),
-        (lambda: b"path,label\nimages/cat/0.png,a, b", "line 2 has more cells"),
-        (lambda: b"path,label\nimages/cat/0.png", "line 2 has no label"),
-        (lambda: b'path,label\nimages/cat/0.png,"cat', "quotation marks"),
-        (lambda: b"path,label,split\nimages/cat/0.png,cat,dev", "train, val or test"),
-        (lambda: b"path,label\nimages/cat/0.png,cat\nimages/cat/0.png,dog", "line 3 lists images/cat/0.png again"),
-        (lambda: b"path,label\nabsent.png,cat", "absent.png"),
-    ],
-)
-def test_a_faulty_csv_is_refused_with_its_cause(content, message, images):
-    Path("list.csv").write_bytes(content())
-    with pytest.raises(InputError, match=message):
-        read_path(Path("list.csv"))
 
 
 def test_every_unreadable_image_is_named_before_training(images, grlora):

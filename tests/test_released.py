@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import yaml
 from helpers import ROOT, result_of, write_classes
 from services import assert_mlflow_mirrors
 
 from grlora import load
+from grlora.errors import InputError
 
 ARCHIVES = sorted((ROOT / "tests/released").glob("*.zip"))
 
@@ -17,14 +19,15 @@ ARCHIVES = sorted((ROOT / "tests/released").glob("*.zip"))
 @pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.stem, autouse=True)
 def stored(request, workplace):
     shutil.unpack_archive(request.param, workplace)
+    return request.param.stem
 
 
 @pytest.mark.parametrize("name", ["study", "small-net"])
-def test_its_models_predict_as_they_did_and_learn_more(name, grlora):
+def test_its_models_predict_as_they_did_and_learn_more(name, grlora, stored):
     expected = json.loads(Path("predictions.json").read_text())[name]
     found = load(name).predict(sorted(Path("images").glob("*.png")), 2 if name == "small-net" else None)
     assert [each.label for each in found] == [label for label, _ in expected]
-    if name == "small-net":  # The changelog says how the shortlist's confidences have changed.
+    if (name, stored) != ("study", "0.1.0"):  # The changelog says how the shortlist's confidences have changed.
         assert [each.confidence for each in found] == pytest.approx(
             [confidence for _, confidence in expected], abs=1e-3
         )
@@ -37,6 +40,7 @@ def test_its_run_resumes_from_its_checkpoints(grlora):
     Path("small-net/checkpoints/task-002.json").unlink()
     assert grlora("train", "small-net.yaml", "--output", "small-net")[0] == 0
     assert result_of("small-net")["accuracy_matrix"] == before["accuracy_matrix"]
+    assert result_of("small-net")["training"][1]["loss"] == pytest.approx(before["training"][1]["loss"], rel=1e-3)
     assert Path("small-net/checkpoints/task-001.json").read_bytes() == first
 
 
@@ -48,3 +52,43 @@ def test_its_study_is_reported_and_reopened_without_training(grlora):
     assert status == 0 and "Running" not in output and after[before.columns].equals(before)
     assert_mlflow_mirrors(after)
     assert len(load("study").class_names) == 4
+
+
+def test_its_study_is_extended_and_mended_with_its_own_defaults(study):
+    before, content = pd.read_parquet("study/results.parquet"), yaml.safe_load(Path("study.yaml").read_text())
+    images = sorted(Path("images").glob("*.png"))
+    labels = [each.label for each in load("study").predict(images)]
+    for part in ("model", "trials"):
+        shutil.rmtree(f"study/{part}")
+    assert study(content, "study")["test_last"].equals(before["test_last"]) and len(study.jobs) == 1
+    assert [each.label for each in load("study").predict(images)] == labels
+    study(content | {"seeds": [1993, 7]}, "study")
+    (job,) = study.jobs
+    assert "defaults of grlora 0.2" in study.output
+    assert (job["configs"][0]["train.last_batch"], job["configs"][0]["augment.test_crop"]) == ("full", None)
+    assert yaml.safe_load(Path("study/best.yaml").read_text())["set"]["train.last_batch"] == "full"
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[1:2], ids=lambda archive: archive.stem, indirect=True)
+def test_its_search_on_wide_pictures_keeps_its_preset_and_its_squashing(grlora):
+    before, expected = pd.read_parquet("search/results.parquet"), json.loads(Path("predictions.json").read_text())
+    status, output, _ = grlora("study", "search.yaml", "--output", "search")
+    assert status == 0 and "Running" not in output
+    assert (
+        pd.read_parquet("search/results.parquet")[before.columns]
+        .drop(columns="changed")
+        .equals(before.drop(columns="changed"))
+    )
+    found = load("search").predict(sorted(Path("wide").glob("*/*")), 1)
+    assert [each.confidence for each in found] == pytest.approx([each[1] for each in expected["search"]], abs=1e-4)
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[1:2], ids=lambda archive: archive.stem, indirect=True)
+def test_its_batch_norm_model_answers_in_company_and_refuses_without():
+    model, files = load("batch-norm"), sorted(Path("company").iterdir())
+    expected = json.loads(Path("predictions.json").read_text())["batch-norm"]
+    with pytest.warns(UserWarning, match="without batch-norm statistics"):
+        assert [each.label for each in model.predict(files, 1)] == [label for label, _ in expected]
+    for few in (files[:1], files[:5], files[:1] * 40):
+        with pytest.raises(InputError, match="Train it again"):
+            model.predict(few, 1)

@@ -5,23 +5,15 @@ import shutil
 from pathlib import Path
 
 import pandas as pd
-import pytest
 import yaml
-from helpers import CPU, DIGITS, VIT, options, result_of, without_timing
+from helpers import DIGITS, VIT, options, result_of, without_timing
+from services import all_runs, free_port
 
 from grlora import load
-from grlora.config import Config
 from grlora.data import sources
 from grlora.data.catalog import Catalog, Samples
-from grlora.errors import explain
-from grlora.loop import Report, run
 from grlora.methods import SMALL_NET_METHODS
-from grlora.storage import Folder
-from grlora.study import runner
-from grlora.study.allocation import Allocation
-from grlora.study.schedule import Schedule
 from grlora.study.selection import rungs
-from grlora.tracking import MlflowClient, tracking_uri
 
 SMALL = DIGITS | {"method": "irgp", "data.classes": 10, "data.tasks": 4, "data.validation": 0.3, "train.epochs": 2}
 SEARCH = {
@@ -31,47 +23,11 @@ SEARCH = {
 SEARCH |= {"search": "tpe", "trials": 11, "prune": True, "confirm": {"top": 2, "seeds": [1, 2]}}
 
 
-@pytest.fixture
-def study(grlora, monkeypatch):
-    """Run a study file's content. `study.jobs` lists the jobs of the last call; a `limit` interrupts it."""
-
-    def run_trials(plan, output, placement, tracker, listener):
-        schedule = Schedule(plan, output, 1, Allocation(1, 0, 1), tracker, listener)
-        while job := schedule.start_next("trial"):
-            if len(call.jobs) == call.limit:
-                raise KeyboardInterrupt
-            call.jobs.append(job)
-            try:
-                for event in run(list(map(Config.from_flat, job["configs"])), Folder.at(output) / job["folder"], CPU):
-                    if isinstance(event, Report):
-                        schedule.report("trial", 0, json.loads(json.dumps(event.results)))
-                    if not schedule.running:
-                        break
-            except RuntimeError as error:
-                schedule.end("trial", "failed", explain(error))
-
-    def call(content, output="out", status=0, limit=None):
-        call.jobs, call.limit = [], limit
-        Path("mine.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
-        found, call.output, call.errors = grlora("study", "mine.yaml", "--output", output)
-        assert found == status, call.errors
-        return pd.read_parquet(f"{output}/results.parquet")
-
-    monkeypatch.setattr(runner, "_run_trials", run_trials)
-    monkeypatch.setattr("grlora_analysis.output.Figure.savefig", lambda *_, **__: None)  # Drawing is slow.
-    return call
-
-
-def mlflow_runs():
-    client = MlflowClient(tracking_uri())
-    return client, client.search_runs([client.get_experiment_by_name("grlora").experiment_id])
-
-
 def test_a_grid_shares_trainings_and_each_row_equals_a_separate_run(study, grlora):
     content = {"set": VIT, "space": {"gms.weight": [0, 30], "gms.tau": [0.1, 1]}, "seeds": [5]}
     rows = study(content)
     assert len(rows) == 4 and [len(job["configs"]) for job in study.jobs] == [3]
-    assert rows["unread"].tolist() == ["gms.tau", "gms.tau", "", ""] and len(mlflow_runs()[1]) == 5
+    assert rows["unread"].tolist() == ["gms.tau", "gms.tau", "", ""] and len(all_runs()) == 5
 
     changes = VIT | {"gms.weight": 30, "gms.tau": 1, "seed": 5, "data.validation": 0.1}
     grlora("train", *(f"--set={key}={value}" for key, value in changes.items()), "--output", "alone")
@@ -81,7 +37,7 @@ def test_a_grid_shares_trainings_and_each_row_equals_a_separate_run(study, grlor
 
     written = {file: file.stat().st_mtime_ns for file in Path("out").rglob("checkpoints/*")}
     rows = study(content | {"space": content["space"] | {"routing.kind": ["shortlist", "exhaustive"]}})
-    assert len(rows) == 8 and len(mlflow_runs()[1]) == 10  # With the parent, and the separate run.
+    assert len(rows) == 8 and len(all_runs()) == 10  # With the parent, and the separate run.
     assert written == {file: file.stat().st_mtime_ns for file in Path("out").rglob("checkpoints/*")}
 
 
@@ -110,7 +66,7 @@ def test_a_diverged_trial_fails_alone_and_shows_its_cause(study):
     rows = study({"set": SMALL, "space": {"train.lr": [0.05, 1e12]}}, status=1)
     assert rows["status"].tolist() == ["finished", "failed"] and pd.isna(rows["test_last"][1])
     assert "diverged" in rows["error"][1] and "diverged" in Path("out/report.html").read_text()
-    (failed,) = (run for run in mlflow_runs()[1] if "error" in run.data.tags)
+    (failed,) = (run for run in all_runs() if "error" in run.data.tags)
     assert failed.info.status == "FAILED"
 
 
@@ -129,13 +85,11 @@ def test_a_search_prunes_confirms_and_resumes_with_its_history(study, grlora):
     ]
     assert set(confirmed.query("role == 'best'")["train.lr"]) == {searched["train.lr"][searched["val_last"].idxmax()]}
     assert {file.name for file in Path("out/trials").iterdir()} == set(whole.query("status == 'finished'")["training"])
-    assert sorted(run.data.tags["status"] for run in mlflow_runs()[1] if "row" in run.data.tags) == sorted(
-        whole["status"]
-    )
+    assert sorted(run.data.tags["status"] for run in all_runs() if "row" in run.data.tags) == sorted(whole["status"])
 
     for limit in (0, 9, 4):
         study(SEARCH, "broken", status=130, limit=limit)
-        assert "RUNNING" not in {run.info.status for run in mlflow_runs()[1]}
+        assert "RUNNING" not in {run.info.status for run in all_runs()}
         assert "So far" in grlora("report", "broken")[1]
     kept = ["train.lr", "projector.zeta", "seed", "status", "role", "val_last", "test_last"]
     assert study(SEARCH, "broken")[kept].equals(whole[kept]) and len(study.jobs) == 17 - 13
@@ -206,13 +160,15 @@ def test_disk_use_is_bounded_and_the_winner_is_kept(study):
 
 def test_mlflow_is_rebuilt_from_the_files_and_analysis_reads_it(study, grlora, monkeypatch, empty_store):
     content = {"set": SMALL, "space": {"train.lr": [0.01, 0.05]}}
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nowhere://user:secret@127.0.0.1")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://user:secret@127.0.0.1:{free_port()}")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     study(content)
+    assert "MLflow does not answer" in study.output.splitlines()[1]
     assert "not up to date" in study.output and "secret" not in study.output
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     study(content)
-    (parent,) = (run for run in mlflow_runs()[1] if "mlflow.parentRunId" not in run.data.tags)
-    assert not study.jobs and len(mlflow_runs()[1]) == 3
+    (parent,) = (run for run in all_runs() if "mlflow.parentRunId" not in run.data.tags)
+    assert not study.jobs and len(all_runs()) == 3
     assert grlora("report", parent.info.run_id)[0] == 0
     assert Path("report/tables/results.csv").read_text() == Path("out/tables/results.csv").read_text()
 
@@ -234,3 +190,11 @@ def test_each_method_gets_the_same_budget_and_those_with_old_images_say_so(study
     for table in ("tuned", "results", "trials", "efficiency"):
         labels = pd.read_csv(f"out/tables/{table}.csv").iloc[:, 0]
         assert all(("keeps old images" in label) == label.startswith(("er,", "a-gem,", "joint,")) for label in labels)
+
+
+def test_a_study_is_not_extended_with_workers_that_would_change_its_results(study):
+    content = {"set": DIGITS | {"method": "gpm", "model.name": "resnet18", "model.image_size": 9, "train.epochs": 1}}
+    before = study(content)
+    assert study(content | {"seeds": [1993, 1]}, status=2, arguments=["--workers", 2]).equals(before)
+    assert "Continue with --workers 1" in study.errors
+    assert study(content, arguments=["--workers", 2]).equals(before)  # With nothing to train, nothing can differ.

@@ -101,6 +101,7 @@ def test_training_equals_algorithm_2_with_dense_projectors(name):
             for images, labels, _ in epoch_batches(start(config)[0], task, epoch):
                 tensors = [each.detach().requires_grad_() for each in weights + scales]
                 loss = F.cross_entropy(forward(images, scaled(tensors[:3], relaxed, tensors[3:]))[0], labels)
+                loss = loss * len(labels) / config.train.batch_size
                 loss = loss + beta * sum((s - torch.eye(len(s))).square().sum() for s in tensors[3:])
                 gradients = torch.autograd.grad(loss, tensors)
                 weights = [w - lr * (g - g @ u @ u.T) for w, g, u in zip(weights, gradients, frozen, strict=False)]
@@ -188,7 +189,7 @@ def test_convolutions_have_their_own_zeta(tmp_path):
 
 
 def test_plateau_stops_early_and_keeps_the_best_weights(tmp_path):
-    changes = {"train__schedule": "plateau", "train__patience": 1, "train__lr": 0.5, "train__min_lr": 0.2}
+    changes = {"train__schedule": "plateau", "train__patience": 1, "train__lr": 1, "train__min_lr": 0.4}
     changes |= {"data__stream": "permuted"}  # Six classes a task, so that validation is not perfect.
     method, stream = start(tiny("irgp", data__validation=0.3, train__epochs=200, projector__zeta=0.3, **changes))
     for task in stream[:2]:

@@ -95,7 +95,8 @@ def read_table(file: Path) -> Table | None:
     starts = islice((index for index, line in enumerate(lines) if line.strip(" \t\r\n,;")), TITLE_LINES)
     for start in starts:
         for delimiter in ",;\t ":
-            cells = [cell.strip('" \r\n') for cell in lines[start].split(delimiter)]
+            first = csv.reader([lines[start][: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
+            cells = [cell.strip() for cell in next(first)]
             if delimiter != " " and len(cells) > 1 and {*map(column_key, cells)} & {*PATH_COLUMNS}:
                 (_, header), *records = _records(file, lines, start, delimiter)
                 return Table(file, header, records)

@@ -27,7 +27,8 @@ def _left_out(catalogs: Sequence[Catalog]) -> str:
     if not reasons:
         return "no file left out"
     common = [f"{count:,} {reason}" for reason, count in reasons.most_common(MOST_REASONS)]
-    return f"{reasons.total():,} file(s) left out: {', '.join(common + ['…'] * (len(reasons) > MOST_REASONS))}"
+    rest = ", and others that `grlora data` lists" if len(reasons) > MOST_REASONS else ""
+    return f"{reasons.total():,} file(s) left out: {', '.join(common)}{rest}"
 
 
 def summary(catalogs: Sequence[Catalog], classes: int | None = None, used: Mapping[str, int] | None = None) -> str:

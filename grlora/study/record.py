@@ -39,7 +39,8 @@ def kept_defaults(folder: Folder) -> dict[str, Any]:
     if "kept" in description:
         return dict(description["kept"])
     rows = sorted(read_rows(folder)[0], key=lambda row: len(row.values.keys() & {*CHANGED, "data.train_per_class"}))
-    return former_defaults(rows[0].settings) if rows else {}
+    former = former_defaults(rows[0].settings) if rows else {}
+    return {key: value for key, value in former.items() if key not in description["definition"]["set"]}
 
 
 class Record:
