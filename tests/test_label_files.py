@@ -101,7 +101,10 @@ def test_a_label_file_in_the_folder_gives_the_classes(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "column", "fix"),
-    [("metadata.csv", "species", "data.label_column=NAME"), ("mine.csv", "label", "mine.csv")],
+    [
+        ("metadata.csv", "species", "data.label_column=NAME"),
+        *((name, "label", name) for name in ("mine.csv", "train_log.csv", "test.csv")),
+    ],
 )
 def test_folders_and_a_file_that_may_disagree_are_refused_with_both_readings(name, column, fix, tmp_path):
     (write_files(tmp_path, dict(PARTS)) / name).write_text(TABLES["metadata.csv"].replace("label", column))

@@ -63,7 +63,7 @@ def _records(file: Path, lines: list[str], start: int, delimiter: str) -> Iterat
     try:
         for cells in reader:
             if "".join(cells).strip():
-                yield start + reader.line_num, [cell.strip() for cell in cells]
+                yield start + reader.line_num, [cell.strip().strip("\0") for cell in cells]
     except csv.Error as error:
         raise InputError(f"{file}, line {start + reader.line_num}: {error}. Check its quotation marks.") from None
 

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from grlora.data import label_file
 from grlora.data.catalog import Catalog
 from grlora.data.folders import place_by_folder
 from grlora.data.label_file import Table, read_table
-from grlora.data.listing import place_by_labels
-from grlora.data.names import name_key, split_word
+from grlora.data.listing import named_split, place_by_labels
+from grlora.data.names import is_bare_split, name_key
 from grlora.data.parquet import image_column, read_parquet
 from grlora.data.tree import Placed, Tree, catalog_of, is_image
 from grlora.errors import InputError, listed
@@ -18,23 +19,20 @@ MOST_TABLES = 32  # More are notes on single images, as some labelling tools wri
 
 
 def _is_conventional(file: Path) -> bool:
-    """Whether its name says that it holds a data set's labels."""
-    return file.stem.lower() in ("metadata", "labels") or split_word(file.stem) is not None
+    """Whether its name says that it holds a data set's labels, as `train_list.txt` does and `train_log.csv` does not."""
+    stem = file.stem.lower()
+    return stem in ("metadata", "labels") or is_bare_split(re.sub(r"(list|labels|files)$", "", stem))
 
 
 def _tables(tree: Tree) -> Iterator[Table]:
     """The files near the top of the tree that list images. Each split of a Hugging Face folder has its own."""
     names = [name for name in tree.files if name.count("/") < 3 and name.lower().endswith(label_file.SUFFIXES)]
     for file in (tree.root / name for name in names):
-        is_list = file.suffix.lower() == ".txt"
-        if _is_conventional(file) if is_list or len(names) > MOST_TABLES else True:
-            if is_list and not re.fullmatch(r"(?i)[a-z]+([-_ ]?(list|labels|files))?", file.stem):
-                continue
-            try:
+        if _is_conventional(file):
+            yield from filter(None, [read_table(file)])
+        elif file.suffix.lower() != ".txt" and len(names) <= MOST_TABLES:
+            with suppress(InputError):  # It is probably about something else, and is reported as left out.
                 yield from filter(None, [read_table(file)])
-            except InputError:
-                if _is_conventional(file):
-                    raise
 
 
 def _classes(placed: list[Placed]) -> str:
@@ -48,7 +46,7 @@ def _read_images(tree: Tree, layout: str, label_column: str | None) -> Catalog:
         return catalog_of(root, *place_by_folder(tree, layout))
     labelled = [table for table in tables if table.label_column(label_column) is not None]
     conventional = [table for table in labelled if _is_conventional(table.file)]
-    if conventional:
+    if any(named_split(table.file, root) == "train" for table in conventional):
         return catalog_of(root, *place_by_labels(root, conventional, label_column, tree))
     try:
         placed, account = place_by_folder(tree, layout)

@@ -51,10 +51,15 @@ class _Finder:
         return folder if os.path.isfile(folder) else None  # noqa: PTH113
 
 
+def named_split(file: Path, root: Path) -> str:
+    """The kind of split that a label file's name, or else its folder's, speaks of."""
+    parts = [file.stem, *reversed(file.relative_to(root).parts[:-1])]
+    return next(filter(None, map(split_word, parts)), "train")
+
+
 def _kind(table: Table, line: Line, root: Path, is_alone: bool) -> str | None:
     if line.split is None:
-        parts = [table.file.stem, *reversed(table.file.relative_to(root).parts[:-1])]
-        return "train" if is_alone else next(filter(None, map(split_word, parts)), "train")
+        return "train" if is_alone else named_split(table.file, root)
     if (kind := split_word(line.split)) is None:
         raise InputError(f"{table.file}, line {line.number}: the split {line.split!r} must be train, val or test.")
     return kind

@@ -63,7 +63,7 @@ class Search:
         """A training that has not been tried, with its head settings on every seed; or none, if none is found."""
         rows = self.own(rows)
         trials = grouped(rows, "trial")
-        number, seeds = len(trials) + 1, self.definition.seeds
+        number, seeds = min(set(range(1, len(trials) + 2)) - {row.trial for row in rows}), self.definition.seeds
         sampler_seed = (seeds[0] + 7919 * number) % 2**32
         sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(sampler_seed)
         study = optuna.create_study(direction="maximize", sampler=sampler)
