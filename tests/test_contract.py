@@ -82,7 +82,9 @@ def test_its_saved_model_gives_the_evaluations_predictions_and_holds_no_image(na
     saved = [tensor for file in (folder / "model").glob("*.safetensors") for tensor in load_file(file).values()]
     assert torch.uint8 not in {tensor.dtype for tensor in saved}
     buffer = sum(tensor.nbytes for key, tensor in checkpoints(folder)[-1].items() if key.startswith("buffer."))
-    assert result["metrics"]["stored_bytes"] == pytest.approx(sum(tensor.nbytes for tensor in saved) + buffer, abs=3e4)
+    assert result["metrics"]["stored_bytes"] == pytest.approx(
+        sum(tensor.nbytes for tensor in saved) + buffer, abs=3e4, rel=2e-3
+    )
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -189,7 +189,8 @@ def test_convolutions_have_their_own_zeta(tmp_path):
 
 
 def test_plateau_stops_early_and_keeps_the_best_weights(tmp_path):
-    changes = {"train__schedule": "plateau", "train__patience": 1, "train__lr": 1, "train__min_lr": 0.4}
+    changes = {"train__schedule": "plateau", "train__patience": 1, "train__lr": 0.5, "train__min_lr": 0.2}
+    changes |= {"train__last_batch": "full"}  # Its noisy steps make the loss stall.
     changes |= {"data__stream": "permuted"}  # Six classes a task, so that validation is not perfect.
     method, stream = start(tiny("irgp", data__validation=0.3, train__epochs=200, projector__zeta=0.3, **changes))
     for task in stream[:2]:

@@ -107,7 +107,7 @@ def test_any_working_folder_holds_its_own_store_and_can_be_renamed_or_copied(nam
         if move:
             move(Path.cwd(), projects / folder)
         monkeypatch.chdir(projects / folder)
-        sys.modules["mlflow.utils"]._artifact_repos_cache.clear()  # As in a new process.
+        sys.modules["mlflow.tracking._tracking_service.utils"]._artifact_repos_cache.clear()  # As in a new process.
         assert "grlora ui" in grlora(*TRAIN, output)[1]
         assert artifacts_here() == [{"model", "result.json"}] * (1 + (output == "two"))
     assert {folder.name for folder in projects.iterdir()} == {"renamed", "copied"}

@@ -19,7 +19,7 @@ MOST_TABLES = 32  # More are notes on single images, as some labelling tools wri
 
 
 def _is_conventional(file: Path) -> bool:
-    """Whether its name says that it holds a data set's labels, as `train_list.txt` does and `train_log.csv` does not."""
+    """Whether its name says that it holds a data set's labels, unlike `train_log.csv`."""
     stem = file.stem.lower()
     return stem in ("metadata", "labels") or is_bare_split(re.sub(r"(list|labels|files)$", "", stem))
 
