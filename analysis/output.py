@@ -13,7 +13,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 from grlora.study.files import StudyFiles
 from grlora.text import csv_text, short_hash
 from grlora_analysis.data import Study, load

@@ -8,7 +8,7 @@ from importlib.resources import files
 import jinja2
 
 from grlora.cli import run_analysis
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 from grlora.study.files import StudyFiles
 from grlora_analysis.curves import curves
 from grlora_analysis.data import Study, column, finished, load

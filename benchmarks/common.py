@@ -18,7 +18,7 @@ from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.run import learn
 from grlora.machine import default_device
 from grlora.methods import Method, method_class
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 
 
 def given_settings(description: str | None) -> dict[str, Any]:

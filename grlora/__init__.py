@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from grlora.versions import VERSION
 
 if TYPE_CHECKING:
-    from grlora.model import load
-    from grlora.trainer import train_func
+    from grlora.cluster.train_func import train_func
+    from grlora.saved.model import load
 
 __all__ = ["load", "train_func"]
 __version__ = VERSION
 
 # Imported on first use, so that `grlora --help` needs no torch and `load` needs no Ray.
-_HOMES = {"load": "grlora.model", "train_func": "grlora.trainer"}
+_HOMES = {"load": "grlora.saved.model", "train_func": "grlora.cluster.train_func"}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from grlora.model import Predicted, load
+from grlora.saved.model import Predicted, load
 
 
 class Served:

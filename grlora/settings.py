@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from grlora.backbones.pretrained import preprocessing
 from grlora.config import HEAD_KEYS, Config
 from grlora.config.files import load_preset
 from grlora.config.former import ADDED, without_added
@@ -15,7 +16,6 @@ from grlora.data.pictures import require_readable
 from grlora.data.stream import build_stream, data_fingerprint, stream_summary
 from grlora.errors import InputError
 from grlora.methods import METHODS, method_class
-from grlora.models.pretrained import preprocessing
 from grlora.projectors import PROJECTORS, projector_class
 from grlora.text import setting_text, short_hash
 

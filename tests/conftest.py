@@ -10,11 +10,11 @@ import pytest
 import torch
 import yaml
 
+from grlora.cluster.allocation import Allocation
 from grlora.config import Config
 from grlora.errors import explain
 from grlora.loop import Report, run
-from grlora.storage import Folder
-from grlora.study.allocation import Allocation
+from grlora.store.folder import Folder
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")

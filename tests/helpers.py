@@ -13,13 +13,13 @@ from PIL import Image
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
+from grlora.backbones.small_nets import SMALL_NETS
+from grlora.cluster.session import LOOPBACK
 from grlora.data.stream import build_stream
 from grlora.loop import Report, run_single
 from grlora.methods import METHODS, VIT_METHODS, method_class
-from grlora.models.small_nets import SMALL_NETS
 from grlora.settings import resolve
-from grlora.storage import Folder
-from grlora.study.cluster import LOOPBACK
+from grlora.store.folder import Folder
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")

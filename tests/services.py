@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from grlora.study.cluster import LOOPBACK, QUIET, private_home
+from grlora.cluster.session import LOOPBACK, QUIET, private_home
 from grlora.tracking import MlflowClient, tracking_uri
 
 RAY = Path(sys.executable).with_name("ray")
@@ -165,7 +165,7 @@ class Services(ExitStack):
     def leftovers(self):
         """The cluster's placement groups and actors, less the one actor that Ray keeps for all its jobs."""
         script = f"""
-from grlora.study.cluster import ray_session
+from grlora.cluster.session import ray_session
 with ray_session("{self.address}"):
     import ray
     print([group["bundles"] for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 from grlora.study.files import StudyFiles
 from grlora_analysis.data import Study
 from grlora_analysis.efficiency import COSTS

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 from helpers import DIGITS, VIT, options, result_of, write_classes
 
+from grlora.cluster.allocation import Allocation, Placement, allocate
 from grlora.config.files import load_preset, yaml_files
 from grlora.errors import InputError, redact
-from grlora.lease import leased
 from grlora.settings import resolve
-from grlora.storage import Folder
-from grlora.study.allocation import Allocation, Placement, allocate
+from grlora.store.folder import Folder
+from grlora.store.lease import leased
 from grlora.tracking import MlflowClient, tracking_uri
 
 SMALL = options(DIGITS | {"method": "irgp"})
@@ -72,7 +72,7 @@ def test_help_imports_no_torch_and_the_loop_no_ray_or_mlflow(command):
     ],
 )
 def test_bad_input_exits_with_status_2_and_names_the_cause(arguments, message, grlora, monkeypatch):
-    monkeypatch.setattr("grlora.study.allocation.usable_gpus", lambda: 0)
+    monkeypatch.setattr("grlora.cluster.allocation.usable_gpus", lambda: 0)
     status, _, errors = grlora(*arguments.split())
     assert status == 2 and message in errors and "Traceback" not in errors
     assert not Path("runs").exists()

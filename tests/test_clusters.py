@@ -25,7 +25,7 @@ from services import (
 )
 
 from grlora import load
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 
 pytestmark = pytest.mark.slow
 SMALL = options(DIGITS | {"method": "irgp"})

@@ -12,7 +12,7 @@ from services import all_runs, mlflow_runs
 from grlora import load
 from grlora.data.stream import build_stream
 from grlora.errors import InputError
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 
 SMALL = VIT | {"data.classes": 4, "data.tasks": 2, "data.validation": 0.3, "train.epochs": 1}
 GRID = {"set": SMALL, "space": {"lora.rank": [1, 2]}}

@@ -5,13 +5,13 @@ import torch
 from helpers import CPU, assert_near, start, tiny
 from reference_gr_lora import Reference
 
+from grlora.backbones.low_rank import LowRank
+from grlora.backbones.vit import Backbone
 from grlora.loop.fit import epoch_batches
 from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.run import learn
 from grlora.methods.base import Head, Learned
 from grlora.methods.lora_branches import Branches
-from grlora.models.low_rank import LowRank
-from grlora.models.vit import Backbone
 from grlora.settings import resolve
 
 
@@ -161,7 +161,7 @@ def test_predictions_do_not_depend_on_the_batch(routing):
 def test_trainable_parameters_on_vit_b_are_the_papers(trains_a, rank, millions):
     import numpy as np
 
-    from grlora.models.pretrained import outline
+    from grlora.backbones.pretrained import outline
     from grlora.projectors import Sharing
 
     config = resolve("cifar100", {"lora.rank": rank})
@@ -176,8 +176,8 @@ def test_trainable_parameters_on_vit_b_are_the_papers(trains_a, rank, millions):
 
 
 def test_vit_b_counts_the_papers_macs():
-    from grlora.models.macs import count_macs
-    from grlora.models.pretrained import outline
+    from grlora.backbones.macs import count_macs
+    from grlora.backbones.pretrained import outline
 
     model = outline("vit_base_patch16_224.augreg_in21k", 224)
     assert round(count_macs(lambda: model(torch.empty(1, 3, 224, 224, device="meta"))) / 1e9, 2) == 16.86

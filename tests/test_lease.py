@@ -9,17 +9,17 @@ from contextlib import suppress
 import pytest
 from services import AWS, Services, destroy, free_port, wait_for
 
-from grlora import lease
 from grlora.errors import InputError
-from grlora.lease import leased
-from grlora.storage import Folder
+from grlora.store import lease
+from grlora.store.folder import Folder
+from grlora.store.lease import leased
 
 HOLD = """
 import signal, sys
-from grlora import lease, storage
+from grlora.store import folder, lease
 if sys.argv[2] == "elsewhere":
     lease._machine, lease.RENEW_SECONDS = lambda: "another host", 0.1
-with lease.leased(storage.Folder.at(sys.argv[1])):
+with lease.leased(folder.Folder.at(sys.argv[1])):
     print("held", flush=True)
     signal.pause()
 """

@@ -7,19 +7,19 @@ import pytest
 import torch
 from helpers import CPU, assert_near, checkpoints, result_of, start, tiny, train, without_timing
 
-from grlora import load, metrics
+from grlora import load
 from grlora.config.schema import Train
 from grlora.data.images import PixelStore
 from grlora.data.stream import build_stream
 from grlora.errors import DivergedError, InputError
-from grlora.loop import Report, run
+from grlora.loop import Report, metrics, run
 from grlora.loop.fit import epoch_batches
 from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.run import learn
 from grlora.methods.base import Learned
 from grlora.methods.gr_lora import GrLora
 from grlora.settings import resolve
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 
 
 def test_no_image_of_an_old_task_is_used_for_training(tmp_path, monkeypatch):

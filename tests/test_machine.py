@@ -12,8 +12,8 @@ from helpers import DIGITS, ROOT, VIT, options, result_of, write_digits
 from services import ending, with_own_mounts
 
 from grlora import machine
-from grlora.study.allocation import Allocation, Placement, allocate
-from grlora.study.cluster import bypass_proxies
+from grlora.cluster.allocation import Allocation, Placement, allocate
+from grlora.cluster.session import bypass_proxies
 
 SMALL = options(DIGITS | {"method": "gpm", "train.epochs": 1})
 LAPTOP = [{"CPU": 8.0}]
@@ -45,7 +45,7 @@ def test_a_run_takes_the_threads_that_are_asked_for(grlora):
 )
 def test_a_containers_quota_limits_trials_and_threads(quota, services):
     inside = with_own_mounts(f"mount -t tmpfs none /sys/fs/cgroup && (cd /sys/fs/cgroup && {quota})")
-    script = "from grlora.study.allocation import *; from grlora.machine import *; limit_threads()\n"
+    script = "from grlora.cluster.allocation import *; from grlora.machine import *; limit_threads()\n"
     script += "print(local_nodes(1)[0]['CPU'], torch.get_num_threads())"
     assert ending(services.start(*inside, sys.executable, "-c", script)) == "1 1\n"
 
@@ -75,7 +75,7 @@ def test_the_users_own_proxy_exceptions_stay(given, kept, monkeypatch):
 def test_a_study_runs_behind_a_proxy_with_any_tmpdir_and_a_gpu_that_only_ray_sees(temporary, command, workplace):
     (workplace / temporary).mkdir()
     Path("mine.yaml").write_text("space: {train.lr: [0.01, 0.02]}")
-    script = "from grlora.study import cluster; import os; os.environ.update(cluster.LOOPBACK | cluster.QUIET)\n"
+    script = "from grlora.cluster import session; import os; os.environ.update(session.LOOPBACK | session.QUIET)\n"
     script += "from ray._private.accelerators import NvidiaGPUAcceleratorManager as Manager\n"
     script += "Manager.get_current_node_num_accelerators = staticmethod(lambda: 1)\n"
     script += "del os.environ['CUDA_VISIBLE_DEVICES']; import torch; torch.cuda.is_available = lambda: False\n"

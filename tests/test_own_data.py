@@ -19,10 +19,10 @@ from safetensors.torch import load_file, save_file
 from services import free_port, mlflow_runs
 
 from grlora import load
+from grlora.backbones.pretrained import load_vit
 from grlora.data.sources import read_path
 from grlora.data.stream import build_stream
 from grlora.errors import InputError
-from grlora.models.pretrained import load_vit
 from grlora.settings import check, resolve
 
 NAMES = ["a, b", "cat", "ünï", "猫"]

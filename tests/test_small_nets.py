@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grlora import subspace
+from grlora.backbones.small_nets import Layer, build_body, layers_of
 from grlora.loop.fit import epoch_batches
 from grlora.loop.run import learn
-from grlora.models.small_nets import Layer, build_body, layers_of
 from grlora.projectors.constraint import Constraint
 from grlora.projectors.relaxation import Relaxation
 

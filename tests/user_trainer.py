@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from grlora.study.cluster import ray_session
+from grlora.cluster.session import ray_session
 
 folder, workers, gpus, config = (Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), json.loads(sys.argv[4]))
 with ray_session(workers=workers):

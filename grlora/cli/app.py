@@ -103,7 +103,7 @@ def train(
 
 def _analyse(write: Callable[..., Any], sources: list[str], output: str | None) -> None:
     from grlora.cli.display import shortened, show_summary
-    from grlora.storage import Folder
+    from grlora.store.folder import Folder
     from grlora.study.files import mlflow_run_id, read_study
 
     folder = Folder.at(output or (sources[0] if len(sources) == 1 and not mlflow_run_id(sources[0]) else "report"))

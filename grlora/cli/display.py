@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 from rich.table import Table
 
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 
 QUIET_SECONDS = 60  # The longest that piped output goes without a line.
 

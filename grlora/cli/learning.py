@@ -6,8 +6,8 @@ from grlora.cli.display import resumable, shortened, show_table
 from grlora.errors import listed
 from grlora.loop.continuation import Added, add_classes
 from grlora.machine import default_device, limit_threads
-from grlora.model_files import model_folder
-from grlora.storage import Folder
+from grlora.saved.files import model_folder
+from grlora.store.folder import Folder
 
 
 def learn_classes(model: str, changes: dict[str, Any], output: str, threads: int | None) -> None:

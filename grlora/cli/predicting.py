@@ -13,7 +13,7 @@ from grlora.data.pictures import UnreadableError
 from grlora.data.tree import Tree, is_image
 from grlora.errors import InputError, listed
 from grlora.machine import limit_threads
-from grlora.model import load
+from grlora.saved.model import load
 from grlora.text import csv_text
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from grlora.cli.display import duration, resumable, shortened, show_summary, show_table
+from grlora.cluster.allocation import Allocation, Placement, allocate, local_nodes
 from grlora.config import Config
 from grlora.loop.result import flat_metrics
 from grlora.loop.single import config_for, kept_defaults
 from grlora.settings import check, data_summary, default_preset
-from grlora.storage import Folder
-from grlora.study.allocation import Allocation, Placement, allocate, local_nodes
+from grlora.store.folder import Folder
 from grlora.study.backup import read_description
 from grlora.study.definition import load_definition
 from grlora.study.estimate import Estimator

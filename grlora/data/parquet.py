@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from grlora.cache import cache_folder
 from grlora.data.catalog import Account, Catalog, Encoded, LeftOut, Samples, Spilled, digest
 from grlora.data.names import assign_splits, match_classes, split_word
 from grlora.data.tree import Tree
 from grlora.errors import InputError, listed
+from grlora.store.cache import cache_folder
 
 IMAGE_COLUMNS = ("image", "img")
 LABEL_COLUMNS = ("label", "fine_label", "labels")

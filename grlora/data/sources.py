@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
-from grlora.cache import cache_folder, local_path
 from grlora.config.schema import Data
 from grlora.data import label_file
 from grlora.data.catalog import Account, Catalog, Samples, digest
 from grlora.data.layouts import read_label_file, read_tree
 from grlora.data.tree import Tree
 from grlora.errors import InputError
+from grlora.store.cache import cache_folder, local_path
 
 _LAYOUT = "Lay it out as {train,test}/<class>/<image>"
 _UNSPLIT = f"{_LAYOUT}, or leave it as <class>/<image> to have it split 80/20"

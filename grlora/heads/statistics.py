@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grlora import subspace
-from grlora.models import Tensors
+from grlora.backbones import Tensors
 
 RIDGE = 1e-3  # Added to the diagonal of each covariance for sampling.
 

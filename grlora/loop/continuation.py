@@ -7,23 +7,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from grlora.checkpoints import Checkpoints, pack
 from grlora.config import Config
 from grlora.data.names import name_key
 from grlora.data.stream import Task, build_stream, stream_summary
 from grlora.errors import InputError, listed
-from grlora.lease import leased
 from grlora.loop.evaluate import accuracies
 from grlora.loop.fit import Progress
 from grlora.loop.run import advance
 from grlora.loop.single import claim
 from grlora.methods import method_class
 from grlora.methods.base import Head
-from grlora.model import Model
-from grlora.model_files import DESCRIPTION, HEAD, read_description, task_file, write_model
 from grlora.projectors import PROJECTORS
+from grlora.saved.files import DESCRIPTION, HEAD, read_description, task_file, write_model
+from grlora.saved.model import Model
 from grlora.settings import check, effective, require_read, with_absolute_paths
-from grlora.storage import Folder
+from grlora.store.checkpoints import Checkpoints, pack
+from grlora.store.folder import Folder
+from grlora.store.lease import leased
 
 CHANGEABLE = ("data.", "train.", "model.weights", "projector.kind")
 # Unless the user says otherwise, the new classes are one task.

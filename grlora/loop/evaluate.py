@@ -6,8 +6,8 @@ import torch
 
 from grlora import distributed
 from grlora.data.stream import Task, same_classes
+from grlora.loop.metrics import Counts
 from grlora.methods.base import Head, Method
-from grlora.metrics import Counts
 
 
 def evaluate(method: Method, heads: Sequence[Head], tasks: Sequence[Task], split: str) -> list[Counts]:

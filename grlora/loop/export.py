@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from grlora.checkpoints import Checkpoints
 from grlora.loop.head_stage import stored_evaluations
-from grlora.model_files import write_model
-from grlora.storage import Folder
+from grlora.saved.files import write_model
+from grlora.store.checkpoints import Checkpoints
+from grlora.store.folder import Folder
 
 
 def is_whole(training: Folder, head_key: str, tasks: int) -> bool:

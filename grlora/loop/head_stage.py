@@ -9,7 +9,6 @@ import torch
 from safetensors import SafetensorError
 
 from grlora import distributed
-from grlora.checkpoints import pack, unpack
 from grlora.config import Config
 from grlora.data.stream import Task
 from grlora.errors import DivergedError
@@ -18,7 +17,8 @@ from grlora.loop.meter import Meter
 from grlora.loop.result import FORMAT, build_result
 from grlora.methods.base import Head, Method
 from grlora.settings import head_identity
-from grlora.storage import Folder
+from grlora.store.checkpoints import pack, unpack
+from grlora.store.folder import Folder
 from grlora.text import short_hash
 
 

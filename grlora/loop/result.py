@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from grlora import distributed, metrics
+from grlora import distributed
 from grlora.config import Config
 from grlora.data.stream import Task
+from grlora.loop import metrics
 from grlora.settings import effective
 from grlora.versions import VERSION
 

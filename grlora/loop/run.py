@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from grlora import distributed
-from grlora.checkpoints import Checkpoints, Saved, pack, unpack
+from grlora.backbones import Tensors
 from grlora.config import Config
 from grlora.data.stream import Task, build_stream
 from grlora.errors import DivergedError
@@ -18,9 +18,9 @@ from grlora.loop.meter import Meter
 from grlora.loop.result import environment
 from grlora.methods import Method, method_class
 from grlora.methods.base import Head, Outcome
-from grlora.models import Tensors
 from grlora.settings import require_alike
-from grlora.storage import Folder
+from grlora.store.checkpoints import Checkpoints, Saved, pack, unpack
+from grlora.store.folder import Folder
 
 
 class Report(NamedTuple):

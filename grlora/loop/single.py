@@ -14,7 +14,7 @@ from grlora.loop.fit import Progress
 from grlora.loop.head_stage import head_key
 from grlora.loop.run import Report, run
 from grlora.settings import check, default_preset, head_identity, require_same, single_config, training_identity
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 
 FORMAT = 2  # Format 1 has other defaults.
 

@@ -1,5 +1,6 @@
 """The continual-learning methods, by name."""
 
+from grlora.backbones.small_nets import SMALL_NETS
 from grlora.config import Config
 from grlora.errors import unknown
 from grlora.methods.base import Method
@@ -16,7 +17,6 @@ from grlora.methods.sequential_lora import SequentialLora
 from grlora.methods.single_task import SingleTask
 from grlora.methods.slca import Slca
 from grlora.methods.trgp import Trgp, TrgpReg
-from grlora.models.small_nets import SMALL_NETS
 
 VIT_METHODS: dict[str, type[Method]] = {
     "gr-lora": GrLora,

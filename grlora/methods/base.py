@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from grlora.backbones import Tensors
 from grlora.config import Config, keys_of
 from grlora.data.stream import Task, TaskInfo, data_keys
-from grlora.models import Tensors
 
 BUFFER = "buffer."  # A record's tensors under this name hold training images.
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from grlora.backbones import Tensors
+from grlora.backbones.small_nets import Layer
 from grlora.config import Config, keys_of
 from grlora.data.stream import Task, TaskInfo
 from grlora.methods.base import Outcome
 from grlora.methods.small_net import SmallNetMethod
-from grlora.models import Tensors
-from grlora.models.small_nets import Layer
 
 FISHER_BATCH = 64
 

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
+from grlora.backbones import Tensors
 from grlora.config import Config, keys_of
 from grlora.data.stream import Task
 from grlora.methods.base import Learned, Outcome
 from grlora.methods.vit import VitMethod
-from grlora.models import Tensors
 
 TRAINING_KEYS = keys_of("train", "align") - {"train.precision"} | {
     "augment.crop_scale",

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from grlora import subspace
+from grlora.backbones import Tensors
+from grlora.backbones.small_nets import Layer
 from grlora.config import Config
 from grlora.data.stream import Task, TaskInfo
 from grlora.methods.base import Learned, Outcome
 from grlora.methods.small_net import SmallNetMethod
-from grlora.models import Tensors
-from grlora.models.small_nets import Layer
 from grlora.projectors.base import epsilons, per_layer
 from grlora.projectors.constraint import Constraint
 

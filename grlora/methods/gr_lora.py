@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from grlora import distributed
+from grlora.backbones import Tensors
+from grlora.backbones.low_rank import LowRank
+from grlora.backbones.pretrained import outline
 from grlora.config import Config, keys_of
 from grlora.data.stream import Task, TaskInfo
 from grlora.methods.base import Learned, Outcome
 from grlora.methods.lora_branches import Branches
 from grlora.methods.vit import VitMethod
-from grlora.models import Tensors
-from grlora.models.low_rank import LowRank
-from grlora.models.pretrained import outline
 from grlora.projectors import Layers, Projector, Sharing, projector_class
 from grlora.projectors.base import epsilons
 

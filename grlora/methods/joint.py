@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from grlora.backbones import Tensors
 from grlora.data.stream import Task, TaskInfo
 from grlora.methods.base import Method
 from grlora.methods.sequential_lora import SequentialLora
 from grlora.methods.small_net import MixedTaskMethod
-from grlora.models import Tensors
 
 
 class Joint(Method):

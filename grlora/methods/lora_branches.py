@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from grlora.backbones.low_rank import LowRank
 from grlora.config import Config
 from grlora.methods.base import Learned
-from grlora.models.low_rank import LowRank
 from grlora.projectors import Sharing
 from grlora.projectors.relaxation import Relaxation
 

@@ -4,12 +4,12 @@ from functools import partial
 
 import torch
 
+from grlora.backbones import Tensors
 from grlora.config import Config
 from grlora.data.stream import Task, TaskInfo
 from grlora.errors import InputError
 from grlora.methods.base import Outcome
 from grlora.methods.gpm import ProjectedMethod
-from grlora.models import Tensors
 from grlora.projectors.base import per_layer
 
 MOST_INPUTS = 2**14

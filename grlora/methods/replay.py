@@ -5,11 +5,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from grlora.backbones import Tensors
 from grlora.config import Config, keys_of
 from grlora.data.stream import Task, TaskInfo
 from grlora.methods.base import BUFFER, Outcome
 from grlora.methods.small_net import MixedTaskMethod
-from grlora.models import Tensors
 
 
 class Replay(MixedTaskMethod):

@@ -5,13 +5,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from grlora.backbones import Tensors
+from grlora.backbones.low_rank import LowRank
 from grlora.config import Config, keys_of
 from grlora.data.stream import Task, TaskInfo
 from grlora.methods.base import Learned, Outcome
 from grlora.methods.lora_branches import Branches
 from grlora.methods.vit import VitMethod
-from grlora.models import Tensors
-from grlora.models.low_rank import LowRank
 
 
 class SequentialLora(VitMethod):

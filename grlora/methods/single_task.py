@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
+from grlora.backbones import Tensors
 from grlora.config import Config
 from grlora.data.stream import TaskInfo
 from grlora.methods.small_net import SmallNetMethod
-from grlora.models import Tensors
 
 
 class SingleTask(SmallNetMethod):

@@ -5,11 +5,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from grlora.backbones import Tensors
 from grlora.config import Config
 from grlora.data.stream import Task, TaskInfo
 from grlora.methods.base import Learned, Outcome
 from grlora.methods.vit import VitMethod
-from grlora.models import Tensors
 
 
 class Slca(VitMethod):

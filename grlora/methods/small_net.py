@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from grlora.backbones import Tensors
+from grlora.backbones.macs import count_macs
+from grlora.backbones.small_nets import BATCH_NORM_NETS, SMALL_NETS, Layer, build_body, layers_of, norms_of
 from grlora.config import Config
 from grlora.data.stream import Task, TaskInfo
 from grlora.errors import InputError
 from grlora.methods.base import BUFFER, Head, Learned, Method, Outcome, Prediction
-from grlora.models import Tensors
-from grlora.models.macs import count_macs
-from grlora.models.small_nets import BATCH_NORM_NETS, SMALL_NETS, Layer, build_body, layers_of, norms_of
 
 MOST_PARAMETERS = 2 * 10**8
 STATISTICS_IMAGES = 1024

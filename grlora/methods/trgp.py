@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from grlora import distributed, subspace
+from grlora.backbones import Tensors
 from grlora.config import Config
 from grlora.data.stream import Task, TaskInfo
 from grlora.methods.gpm import Gpm
-from grlora.models import Tensors
 from grlora.projectors.relaxation import Relaxation
 
 TRUSTED_TASKS = 2

@@ -9,6 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from grlora import distributed, subspace
+from grlora.backbones import Tensors
+from grlora.backbones.low_rank import LowRank
+from grlora.backbones.macs import count_macs
+from grlora.backbones.pretrained import outline, weights_digest
+from grlora.backbones.small_nets import SMALL_NETS
+from grlora.backbones.vit import Backbone, Bank
 from grlora.config import Config, keys_of
 from grlora.config.schema import Routing
 from grlora.data.stream import Task, TaskInfo, same_classes
@@ -18,12 +24,6 @@ from grlora.heads.alignment import align
 from grlora.heads.routing import VOTE_WEIGHT, Candidates, Discriminant
 from grlora.heads.statistics import ClassStatistics, summarise
 from grlora.methods.base import Head, Learned, Method, Prediction
-from grlora.models import Tensors
-from grlora.models.low_rank import LowRank
-from grlora.models.macs import count_macs
-from grlora.models.pretrained import outline, weights_digest
-from grlora.models.small_nets import SMALL_NETS
-from grlora.models.vit import Backbone, Bank
 
 MOST_DRAWN_BYTES = 2**32
 

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from grlora.backbones import Tensors
 from grlora.config import schema
 from grlora.errors import InputError
-from grlora.models import Tensors
 
 
 @dataclass(frozen=True)

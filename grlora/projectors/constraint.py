@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grlora.models.small_nets import Layer
+from grlora.backbones.small_nets import Layer
 from grlora.projectors.relaxation import Relaxation
 
 

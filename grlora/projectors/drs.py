@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 
 from grlora import subspace
-from grlora.models import Tensors
+from grlora.backbones import Tensors
 from grlora.projectors.base import Layers, Projector, Sharing, epsilons
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from grlora import subspace
-from grlora.models import Tensors
+from grlora.backbones import Tensors
 from grlora.projectors.base import Layers, Projector, Sharing, epsilons
 from grlora.projectors.relaxation import SEARCH_KEYS
 

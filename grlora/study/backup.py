@@ -6,7 +6,7 @@ import zlib
 from dataclasses import fields
 from typing import Any
 
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 from grlora.study.files import FORMAT, STUDY
 from grlora.study.rows import Row
 

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from grlora.backbones.small_nets import SMALL_NETS
 from grlora.config import FIELDS, Config
 from grlora.config.files import load_preset, read_yaml, yaml_files
 from grlora.config.schema import flatten
 from grlora.errors import InputError, unknown
 from grlora.methods import method_class
-from grlora.models.small_nets import SMALL_NETS
 from grlora.settings import default_preset
 
 MAX_ROWS = 10_000

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from grlora.checkpoints import Checkpoints, task_name, unpack
 from grlora.config import Config
 from grlora.data.stream import Task, build_stream
 from grlora.loop import Report, run
 from grlora.methods import method_class
-from grlora.storage import Folder
+from grlora.store.checkpoints import Checkpoints, task_name, unpack
+from grlora.store.folder import Folder
 
 SHORTLIST_PASSES = 3.5  # Typical; it depends on how clear the images are.
 SAMPLE_BATCHES = 4

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from grlora.errors import InputError
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 
 FORMAT = 2  # Format 1 has other defaults, and no backup.
 STUDY, RESULTS, CURVES = "study.json", "results.parquet", "curves.parquet"

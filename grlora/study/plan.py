@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from grlora.errors import InputError
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 from grlora.study.definition import WORKERS, Definition
 from grlora.study.record import Record, kept_defaults
 from grlora.study.retention import requeue_winner

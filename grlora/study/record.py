@@ -17,7 +17,7 @@ from grlora.errors import InputError
 from grlora.loop.result import curve_points, flat_metrics
 from grlora.methods import method_class
 from grlora.settings import LOCATING, effective, require_same, resolve
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 from grlora.study.backup import read_description, read_rows, row_file, stored_form, write_backup
 from grlora.study.definition import WORKERS
 from grlora.study.files import CURVES, FORMAT, RESULTS, STUDY

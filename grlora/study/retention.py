@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from grlora.loop.export import export_model, is_whole
 from grlora.loop.head_stage import head_key
-from grlora.model_files import model_config, sound_description
-from grlora.storage import Folder
+from grlora.saved.files import model_config, sound_description
+from grlora.store.folder import Folder
 from grlora.study.record import Record
 from grlora.study.rows import ENDED, Row, grouped
 from grlora.study.selection import ranked_settings

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from grlora.backbones.pretrained import outline
+from grlora.backbones.small_nets import SMALL_NETS
+from grlora.cluster.allocation import Allocation, Placement, allocate, local_nodes
+from grlora.cluster.session import interrupt_on_signals, ray_session
 from grlora.config import Config
 from grlora.errors import InputError, explain
-from grlora.lease import leased
 from grlora.loop import Progress, Report, run_single
 from grlora.loop.single import claim
 from grlora.machine import default_device, limit_threads
-from grlora.models.pretrained import outline
-from grlora.models.small_nets import SMALL_NETS
 from grlora.settings import check, data_summary, effective, require_alike
-from grlora.storage import Folder
-from grlora.study.allocation import Allocation, Placement, allocate, local_nodes
+from grlora.store.folder import Folder
+from grlora.store.lease import leased
 from grlora.study.backup import BACKUP
-from grlora.study.cluster import interrupt_on_signals, ray_session
 from grlora.study.definition import WORKERS, Definition
 from grlora.study.entries import row_entry, run_entry, study_entry
 from grlora.study.files import STUDY, replace_report
@@ -63,8 +63,8 @@ def _require_alike(plan: Plan, placement: Placement, allocation: Allocation) -> 
 
 
 def _nodes(placement: Placement, workers: int, listener: Listener) -> list[dict[str, float]]:
-    from grlora.study.nodes import nodes_for
-    from grlora.study.preflight import usable_nodes
+    from grlora.cluster.nodes import nodes_for
+    from grlora.cluster.preflight import usable_nodes
 
     nodes = nodes_for(placement, workers, listener.say)
     return usable_nodes(nodes) if placement.cluster and placement.gpus_per_worker != 0 else nodes
@@ -98,8 +98,8 @@ def _portable(output: str) -> str:
 def _run_trials(plan: Plan, output: str, placement: Placement, tracker: Tracker, listener: Listener) -> None:
     workers = plan.most_workers(placement.workers)
     with ray_session(placement.cluster, workers):
-        from grlora.study.nodes import Capacity
-        from grlora.study.preflight import check_nodes
+        from grlora.cluster.nodes import Capacity
+        from grlora.cluster.preflight import check_nodes
         from grlora.study.tune import run_trials
 
         allocation = allocation_for(plan, placement, _nodes(placement, workers, listener))
@@ -179,8 +179,8 @@ def _single_events(
         yield from run_single(config, folder, device)
         return
     with ray_session(placement.cluster, placement.workers):
-        from grlora.jobs import distributed_events
-        from grlora.study.preflight import check_nodes
+        from grlora.cluster.jobs import distributed_events
+        from grlora.cluster.preflight import check_nodes
 
         allocation = allocate(
             placement, _nodes(placement, placement.workers, listener), placement.workers, is_small=False

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from grlora.cluster.allocation import Allocation
 from grlora.errors import ATTEMPTS
-from grlora.study.allocation import Allocation
 from grlora.study.definition import WORKERS
 from grlora.study.entries import row_entry, study_entry
 from grlora.study.plan import Plan

@@ -14,11 +14,12 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
+from grlora.cluster.jobs import distributed_events, job_events
+from grlora.cluster.nodes import MOST_CONCURRENT, Capacity
+from grlora.cluster.private import HEAD_RESOURCE
+from grlora.cluster.session import interrupt_on_signals
 from grlora.errors import DISK_FULL, InputError, explain
-from grlora.jobs import distributed_events, job_events
 from grlora.loop import Report
-from grlora.study.cluster import interrupt_on_signals
-from grlora.study.nodes import MOST_CONCURRENT, Capacity
 
 if TYPE_CHECKING:
     from grlora.study.schedule import Schedule
@@ -33,7 +34,7 @@ class Training(tune.Trainable):
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         job = json.loads(config["job"])
         if job["workers"] > 1:  # It only waits, on the one node that cannot be lost, and leaves the CPUs to workers.
-            return tune.PlacementGroupFactory([{"node:__internal_head__": 0.001}])
+            return tune.PlacementGroupFactory([{HEAD_RESOURCE: 0.001}])
         return tune.PlacementGroupFactory([{"CPU": job["threads"], "GPU": job["gpus"]}])
 
     def setup(self, config: dict[str, Any], output: str = "") -> None:

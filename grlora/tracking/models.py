@@ -4,8 +4,8 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from grlora.model_files import DESCRIPTION, read_description, tensor_files
-from grlora.storage import Folder
+from grlora.saved.files import DESCRIPTION, read_description, tensor_files
+from grlora.store.folder import Folder
 from grlora.versions import library_versions
 
 warnings.filterwarnings("ignore", ".*An input example was not provided")  # It would be a user's image.

@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from grlora.errors import explain, redact
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 from grlora.text import setting_text
 from grlora.tracking.store import connect, is_passing, is_server, tracking_uri
 

@@ -20,7 +20,7 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 from sqlalchemy import URL, make_url
 
 from grlora.errors import InputError, explain, redact
-from grlora.storage import PARTIAL, Folder
+from grlora.store.folder import PARTIAL, Folder
 from grlora.text import short_hash
 
 # Without this, the UI opens on its pages for language-model traces.

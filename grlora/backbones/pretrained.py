@@ -9,9 +9,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from grlora.cache import local_path
 from grlora.config.schema import Model
 from grlora.errors import InputError, unknown
+from grlora.store.cache import local_path
 
 
 @cache

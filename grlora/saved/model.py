@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from grlora.backbones import Tensors
 from grlora.config import Config
 from grlora.data.catalog import Encoded
 from grlora.data.decode import Decoded, collate, decode
@@ -20,9 +21,8 @@ from grlora.errors import InputError
 from grlora.machine import default_device
 from grlora.methods import method_class
 from grlora.methods.base import Head
-from grlora.model_files import HEAD, model_folder, read_description, read_tensors, task_file
-from grlora.models import Tensors
-from grlora.storage import Folder
+from grlora.saved.files import HEAD, model_folder, read_description, read_tensors, task_file
+from grlora.store.folder import Folder
 
 LEAST_COMPANY = 16
 NO_STATISTICS = (

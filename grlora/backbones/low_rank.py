@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from grlora.models import Tensors
+from grlora.backbones import Tensors
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from filelock import FileLock
 from pyarrow import fs
 
 from grlora.errors import InputError
-from grlora.storage import PARTIAL, Folder, with_advice
+from grlora.store.folder import PARTIAL, Folder, with_advice
 
 
 def cache_folder() -> Path:

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import psutil
 import ray
-from ray.core.generated import autoscaler_pb2
 
-from grlora.study.allocation import Allocation, Placement, room
+from grlora.cluster.allocation import Allocation, Placement, room
+from grlora.cluster.private import HEAD_RESOURCE, cluster_status, logs_folder
 
 PATIENCE_SECONDS = 120  # With an autoscaler that neither starts a node nor refuses.
 RECOUNT_SECONDS = 5
@@ -23,14 +23,9 @@ def present_nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in alive_nodes()]
 
 
-def _status() -> Any:
-    client, messages = cast(Any, ray._private.worker.global_worker).gcs_client, cast(Any, autoscaler_pb2)
-    return messages.GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=30))
-
-
 def _has_idle_monitor() -> bool:
     """Run on the head. Ray starts its monitor there without a config when nothing is to be scaled."""
-    logs = f"--logs-dir={cast(Any, ray._private.worker.global_worker).node.get_logs_dir_path()}"
+    logs = f"--logs-dir={logs_folder()}"
     commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
     monitors = [" ".join(words) for words in commands if logs in words and any("autoscaler" in word for word in words)]
     return any("/monitor.py" in command and "--autoscaling-config" not in command for command in monitors)
@@ -38,9 +33,9 @@ def _has_idle_monitor() -> bool:
 
 def _is_autoscaled() -> bool:
     """An autoscaler gives its nodes a type. So does KubeRay, even in a cluster of a fixed size."""
-    if not any(node.ray_node_type_name for node in _status().cluster_resource_state.node_states):
+    if not any(node.ray_node_type_name for node in cluster_status().cluster_resource_state.node_states):
         return False
-    on_head = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})(_has_idle_monitor)
+    on_head = ray.remote(num_cpus=0, resources={HEAD_RESOURCE: 0.001})(_has_idle_monitor)
     return not ray.get(on_head.remote())
 
 
@@ -50,7 +45,7 @@ def _obtain(workers: int, gpus: float) -> bool:
     deadline = time.monotonic() + PATIENCE_SECONDS
     try:
         while not group.wait(1):
-            state = _status().autoscaling_state
+            state = cluster_status().autoscaling_state
             if state.pending_instances or state.pending_instance_requests:
                 deadline = time.monotonic() + PATIENCE_SECONDS
             is_refused = any(group.id.hex() in each.details for each in state.infeasible_gang_resource_requests)

@@ -7,10 +7,10 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from grlora.cluster.jobs import require_in_sight
+from grlora.cluster.nodes import alive_nodes
 from grlora.errors import InputError
-from grlora.jobs import require_in_sight
 from grlora.machine import usable_gpus
-from grlora.study.nodes import alive_nodes
 from grlora.versions import library_versions
 
 

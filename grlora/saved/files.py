@@ -8,13 +8,13 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from grlora.checkpoints import pack, task_name, unpack
+from grlora.backbones import Tensors
 from grlora.config import Config
 from grlora.errors import InputError
 from grlora.methods import method_class
 from grlora.methods.base import BUFFER
-from grlora.models import Tensors
-from grlora.storage import PARTIAL, Folder
+from grlora.store.checkpoints import pack, task_name, unpack
+from grlora.store.folder import PARTIAL, Folder
 
 FORMAT = 2  # Format 1 has no `sha256`, and no statistics for batch norm.
 DESCRIPTION, HEAD = "model.json", "head.safetensors"

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from grlora.backbones.low_rank import LowRank
+from grlora.backbones.pretrained import load_vit
 from grlora.config import Config
-from grlora.models.low_rank import LowRank
-from grlora.models.pretrained import load_vit
 
 QKV = ("query", "key", "value")
 Observer = Callable[[int, Tensor], None]

@@ -15,18 +15,17 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
-from ray.experimental import internal_kv
-from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from grlora import distributed
+from grlora.cluster import private
+from grlora.cluster.rendezvous import PrivateTorchConfig
 from grlora.config import Config
 from grlora.errors import ATTEMPTS, DivergedError, InputError
 from grlora.loop import Progress, Report, run, run_single
-from grlora.rendezvous import PrivateTorchConfig
 from grlora.settings import input_digests
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 
 # Running again would only meet these again. Anything else may come from a lost worker.
 LASTING_ERRORS = (InputError, DivergedError, MemoryError, torch.OutOfMemoryError, OSError)
@@ -84,26 +83,18 @@ class _Relay:
 
 
 def _group_key(job: Mapping[str, Any]) -> str:
-    return f"grlora/{ray.get_runtime_context().get_job_id()}/{job['folder']}"
+    return f"grlora/{ray.get_runtime_context().get_job_id()}/{job['owner']}/{job['folder']}"
 
 
 def _free_abandoned_group(job: Mapping[str, Any]) -> None:
     """If the process that ran the trainer died, its workers' resources are still reserved."""
-    if group := internal_kv._internal_kv_get(_group_key(job)):
+    if group := private.take_remembered(_group_key(job)):
         ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(group)))
-        internal_kv._internal_kv_del(_group_key(job))
-
-
-class _Trainer(ray.train.torch.TorchTrainer):
-    def _create_default_callbacks(self) -> list[Any]:
-        """Less Ray's cleaner: without a dashboard it frees nothing, and outlives a killed driver for ever."""
-        callbacks = super()._create_default_callbacks()  # type: ignore[misc]
-        return [each for each in callbacks if not isinstance(each, PlacementGroupCleanerCallback)]
 
 
 def _relayed_worker(config: dict[str, Any]) -> None:
     if group := ray.util.get_current_placement_group():
-        internal_kv._internal_kv_put(_group_key(config["job"]), group.id.binary())
+        private.remember(_group_key(config["job"]), group.id.binary())
 
     def post(event: Any) -> bool:
         return bool(ray.get(config["relay"].post.remote(event)))
@@ -122,7 +113,7 @@ def _fit(job: Mapping[str, Any], relay: Any, failures: list[BaseException]) -> N
     gpus = job["gpus"]
     try:
         with tempfile.TemporaryDirectory(prefix="grlora-") as unused_storage:
-            _Trainer(
+            private.Trainer(
                 _relayed_worker,
                 train_loop_config={"job": dict(job), "relay": relay},
                 scaling_config=ray.train.ScalingConfig(

@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from grlora.errors import DISK_FULL, InputError, redact
-from grlora.storage import LEASE, Folder
+from grlora.store.folder import LEASE, Folder
 
 RENEW_SECONDS = 5.0
 EXPIRY_SECONDS = 60.0

@@ -11,6 +11,8 @@ import ray
 import torch.distributed as dist
 from ray.train.torch import TorchConfig
 
+from grlora.cluster.private import torch_backend
+
 _listening: list[socket.socket] = []  # In the first worker, between the two steps.
 
 
@@ -36,19 +38,8 @@ def _join(address: str, port: int, rank: int, workers: int, config: TorchConfig)
     dist.init_process_group(config.backend, store=store, rank=rank, world_size=workers, timeout=timeout)
 
 
-class _Backend(TorchConfig().backend_cls):  # type: ignore[misc]
-    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
-        meeting, workers = worker_group.execute_single(0, _listen), len(worker_group)
-        ray.get(
-            [
-                worker_group.execute_single_async(rank, _join, *meeting, rank, workers, backend_config)
-                for rank in range(workers)
-            ]
-        )
-
-
 @dataclass
 class PrivateTorchConfig(TorchConfig):
     @property
     def backend_cls(self) -> Any:
-        return _Backend
+        return torch_backend(_listen, _join)

@@ -16,12 +16,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 
+from grlora.cluster.allocation import local_nodes
 from grlora.errors import InputError, explain
-from grlora.study.allocation import local_nodes
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -145,9 +144,10 @@ def ray_session(address: str | None = None, workers: int = 1) -> Iterator[None]:
     if address is None:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         os.environ["RAY_AUTH_MODE"] = "token"
+    from grlora.cluster.private import silenced_driver
+
     with ExitStack() as stack:
-        # Ray would print a paragraph for each lost worker, which a study reports in a line.
-        stack.enter_context(patch("ray._private.worker.print_to_stdstream", lambda *_, **__: None))
+        stack.enter_context(silenced_driver())
         if address:
             _join(stack, address)
         else:

@@ -11,11 +11,12 @@ import ray.train
 import ray.train.torch
 
 from grlora import distributed
+from grlora.cluster.private import checkpoint_folder
 from grlora.loop import Report, run_single
 from grlora.loop.result import flat_metrics
 from grlora.loop.single import config_for, kept_defaults
 from grlora.settings import data_summary
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 
 
 def train_func(config: Mapping[str, Any]) -> None:
@@ -49,8 +50,7 @@ class _Uploader:
         self._previous: Folder | None = None
 
     def __call__(self, checkpoint: ray.train.Checkpoint, name: str) -> ray.train.Checkpoint:
-        storage = ray.train.get_context().get_storage()
-        target = Folder(storage.storage_filesystem, storage.build_checkpoint_path_from_name(name))
+        target = checkpoint_folder(name)
         for file in filter(Path.is_file, Path(checkpoint.path).rglob("*")):
             relative = file.relative_to(checkpoint.path).as_posix()
             if not (relative.startswith("checkpoints/") and self._link(relative, target)):

@@ -6,7 +6,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from grlora.storage import Folder
+from grlora.store.folder import Folder
 
 FORMAT = 1
 Saved = tuple[bytes, dict[str, Any]]  # A task's safetensors file, and facts about its training.

@@ -1,0 +1,1 @@
+"""Folders on a disk or on S3, and what guards and fills them."""
