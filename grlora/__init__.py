@@ -3,17 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from grlora.errors import InputError
 from grlora.versions import VERSION
 
 if TYPE_CHECKING:
+    from grlora.api import open_study, run_study, train
     from grlora.cluster.train_func import train_func
+    from grlora.cluster.trainable import trainable
     from grlora.saved.model import load
 
-__all__ = ["load", "train_func"]
+__all__ = ["InputError", "load", "open_study", "run_study", "train", "train_func", "trainable"]
 __version__ = VERSION
 
 # Imported on first use, so that `grlora --help` needs no torch and `load` needs no Ray.
-_HOMES = {"load": "grlora.saved.model", "train_func": "grlora.cluster.train_func"}
+_HOMES = {
+    "load": "grlora.saved.model",
+    "train_func": "grlora.cluster.train_func",
+    "trainable": "grlora.cluster.trainable",
+}
+_HOMES |= dict.fromkeys(["train", "run_study", "open_study"], "grlora.api")
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from grlora.backbones.pretrained import preprocessing
 from grlora.config import HEAD_KEYS, Config
-from grlora.config.files import load_preset
+from grlora.config.files import Preset, load_preset
 from grlora.config.former import ADDED, without_added
 from grlora.config.schema import flatten
 from grlora.data.pictures import require_readable
@@ -19,6 +19,7 @@ from grlora.methods import METHODS, method_class
 from grlora.projectors import PROJECTORS, projector_class
 from grlora.text import setting_text, short_hash
 
+VALIDATION_SHARE = 0.1
 # Where the files lie and how they are found. What was found counts by its digest.
 LOCATING = {"data.path", "data.layout", "data.label_column", "model.weights"}
 
@@ -51,25 +52,36 @@ def _absolute(path: str) -> str:
     return path if "://" in path else str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111
 
 
-def with_absolute_paths(config: Config) -> Config:
-    """Ray's workers have other working folders."""
+def absolute_paths(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with their paths in full, because Ray's workers have other working folders."""
     changes = {}
-    if config.data.path is not None:
-        changes["data.path"] = _absolute(config.data.path)
-    if config.model.weights not in ("pretrained", "random"):
-        changes["model.weights"] = _absolute(config.model.weights)
-    origin, _, name = config.projector.kind.rpartition(":")
+    if values.get("data.path") is not None:
+        changes["data.path"] = _absolute(os.fspath(values["data.path"]))
+    if values.get("model.weights", "random") not in ("pretrained", "random"):
+        changes["model.weights"] = _absolute(os.fspath(values["model.weights"]))
+    origin, _, name = str(values.get("projector.kind")).rpartition(":")
     if origin.endswith(".py"):
         changes["projector.kind"] = f"{_absolute(origin)}:{name}"
-    return config.replace(changes) if changes else config
+    return dict(values) | changes
 
 
-def resolve(preset: str, values: Mapping[str, Any]) -> Config:
+def with_absolute_paths(config: Config) -> Config:
+    values = config.flat()
+    return config if (full := absolute_paths(values)) == values else Config.from_flat(full)
+
+
+def with_validation(config: Config, given: Mapping[str, Any]) -> Config:
+    """The config with validation images, unless it has some or the user has `given` a share of 0."""
+    is_settled = config.data.validation or config.data.val_per_class or "data.validation" in given
+    return config if is_settled else config.replace({"data.validation": VALIDATION_SHARE})
+
+
+def resolve(preset: str | Preset, values: Mapping[str, Any]) -> Config:
     """Later sources win: the method's and backbone's defaults, the preset, `values`.
 
     A value that is not read is dropped.
     """
-    chosen, values = load_preset(preset), flatten(values)
+    chosen, values = load_preset(preset) if isinstance(preset, str) else preset, flatten(values)
     named = Config.from_flat(chosen.settings | values)
     method = method_class(named)
     given = chosen.values(method.family, named.method, named.data.path is not None) | values
@@ -158,8 +170,8 @@ def training_identity(config: Config, inputs: Mapping[str, str]) -> dict[str, An
     return identity | {f"content of the {name}": digest for name, digest in inputs.items()}
 
 
-def head_identity(config: Config) -> dict[str, Any]:
-    return {key: value for key, value in effective(config).items() if key in HEAD_KEYS}
+def head_identity(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key in HEAD_KEYS}
 
 
 def require_same(stored: Mapping[str, Any], wanted: Mapping[str, Any], place: object) -> None:

@@ -14,6 +14,7 @@ from grlora.cluster.allocation import Allocation
 from grlora.config import Config
 from grlora.errors import explain
 from grlora.loop import Report, run
+from grlora.loop.log import logged
 from grlora.store.folder import Folder
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -101,10 +102,9 @@ def study(grlora, monkeypatch):
             if len(call.jobs) == call.limit:
                 raise KeyboardInterrupt
             call.jobs.append(job)
+            configs, folder = list(map(Config.from_flat, job["configs"])), Folder.at(output)
             try:
-                for event in run(
-                    list(map(Config.from_flat, job["configs"])), Folder.at(output) / job["folder"], torch.device("cpu")
-                ):
+                for event in logged(run(configs, folder / job["folder"], torch.device("cpu")), folder, job["log"]):
                     if isinstance(event, Report):
                         schedule.report("trial", 0, json.loads(json.dumps(event.results)))
                     if not schedule.running:

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, VIT, assert_same_run, options, tiny, train, train_on_workers
+from services import all_runs
 
 from grlora import load
 from grlora.settings import resolve
+from grlora.tracking import tracking_uri
 
 # 26 images a task in batches of 5 leave one for the last, so some workers get none.
 UNEVEN = {"train__batch_size": 5, "train__epochs": 2, "eval__batch_size": 7}
@@ -41,8 +43,12 @@ def test_the_workers_option_agrees_with_one_worker(command, workplace):
 
 
 def test_a_users_trainer_agrees_with_one_worker_and_gets_metrics_and_checkpoints(command, workplace):
-    command(ROOT / "tests/user_trainer.py", workplace, 2, 0, json.dumps({"preset": "quick"} | VIT))
-    reports, result = json.loads(Path("reports.json").read_text()), train(resolve("quick", VIT), "one")
+    command(
+        ROOT / "tests/user_trainer.py", workplace, 2, 0, json.dumps({"preset": "quick", "mlflow": tracking_uri()} | VIT)
+    )
+    reports, result = json.loads(Path("reports.json").read_text()), train(tiny(data__validation=0.1), "one")
+    (run,) = all_runs()
+    assert run.info.status == "FINISHED" and run.data.metrics["val_last"] == reports[-1]["metrics"]["val_last"]
     assert [report["metrics"]["task"] for report in reports] == [1, 2, 3]
     assert [report["metrics"]["test_last"] for report in reports] == result["curves"]["accuracy"]
     last = Path(reports[-1]["path"])

@@ -13,7 +13,7 @@ from grlora.data.images import PixelStore
 from grlora.data.stream import build_stream
 from grlora.errors import DivergedError, InputError
 from grlora.loop import Report, metrics, run
-from grlora.loop.fit import epoch_batches
+from grlora.loop.fit import epoch_batches, rate_factor
 from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.run import learn
 from grlora.methods.base import Learned
@@ -191,3 +191,39 @@ def test_a_run_continues_only_where_that_changes_no_more_than_rounding(config, e
     file.write_text(json.dumps(facts | {"environment": facts["environment"] | earlier}))
     with pytest.raises(InputError, match=message) if message else nullcontext():
         assert train(config, tmp_path)["tasks_done"] == 3
+
+
+@pytest.mark.parametrize("is_projected", [False, True])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("adamw", torch.optim.AdamW), ("adam", torch.optim.Adam), ("sgd", torch.optim.SGD)]
+)
+def test_weight_decay_equals_torchs_and_is_projected(name, kind, is_projected):
+    mask = torch.tensor([1.0, not is_projected, 1])
+    ours, plain = (torch.nn.Parameter(torch.tensor([1.0, 2, -3])) for _ in range(2))
+    learned = Learned(ours, 0.1, penalty=0.05, project=mask.mul if is_projected else None)
+    optimizer, reference = (
+        ProjectedOptimizer({"x": learned}, Train(optimizer=name, weight_decay=0.3)),
+        kind([plain], 0.05, weight_decay=0.3),
+    )
+    for _ in range(4):
+        ours.sin().sum().backward()
+        optimizer.step(0.5)
+        reference.zero_grad()
+        (plain.sin().sum() + 0.05 * plain.square().sum()).backward()
+        reference.step()
+    assert ours.tolist() == pytest.approx(torch.where(mask > 0, plain, 2).tolist())
+
+
+def test_weight_decay_leaves_the_frozen_space_alone():
+    method, stream = start(tiny("gpm", train__weight_decay=0.1))
+    learn(method, stream[0], stream)
+    frozen, before = method.frozen[0], method.layers[0].weight.detach().clone()
+    learn(method, stream[1], stream)
+    assert_near(method.layers[0].weight @ frozen, before @ frozen)
+
+
+def test_the_rate_warms_up_and_then_follows_its_schedule():
+    assert [rate_factor(Train(warmup=0.5), step, 6) for step in range(6)] == pytest.approx(
+        [0.25, 0.5, 0.75, 1, 0.75, 0.25]
+    )
+    assert [rate_factor(Train(warmup=0.9, schedule="constant"), step, 2) for step in range(2)] == [0.5, 1]

@@ -38,7 +38,10 @@ def test_the_rank_sweep_fills_its_folder_and_mlflow_and_prints_only_its_own_line
             and {"class_order", "version.torch"} <= run.data.tags.keys()
         )
         assert [point.step for point in client.get_metric_history(run.info.run_id, "accuracy/val")] == [1, 2, 3]
-        assert [each.path for each in client.list_artifacts(run.info.run_id)] == ["result.json"]
+        assert {each.path for each in client.list_artifacts(run.info.run_id)} == {
+            "result.json",
+            f"{row['training']}.log",
+        }
 
 
 @pytest.mark.slow

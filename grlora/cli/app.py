@@ -39,7 +39,9 @@ app = _new_app("Hyperparameter and scaling studies in continual learning.")
 
 @app.command()
 def study(
-    name: Annotated[str, Argument(metavar="NAME|FILE.yaml", help="Such as rank_sweep, or your own study file.")],
+    name: Annotated[
+        str, Argument(metavar="NAME|FILE.yaml|DIR", help="Such as rank_sweep; your own study file; or a stored study.")
+    ],
     preset: Preset = None,
     assignments: Assignments = None,
     space: Annotated[
@@ -99,6 +101,14 @@ def train(
         running.Placement(workers, gpus_per_worker, 1, address, threads),
         dry_run,
     )
+
+
+@app.command()
+def status(folder: Annotated[str, Argument(metavar="DIR", help="A study's folder or URI.")]) -> None:
+    """Show what a study has finished, is running and has failed, with the time left and each log."""
+    from grlora.cli.status import show_status
+
+    show_status(folder)
 
 
 def _analyse(write: Callable[..., Any], sources: list[str], output: str | None) -> None:

@@ -1,5 +1,6 @@
 """Live bars on a terminal, and plain lines anywhere else."""
 
+import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -87,6 +88,8 @@ class Display:
 
 @contextmanager
 def resumable(title: str) -> Iterator[Display]:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # As a scheduler such as Slurm stops a job.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with Display(title) as display:
             yield display

@@ -9,21 +9,14 @@ from grlora.cli.display import duration, resumable, shortened, show_summary, sho
 from grlora.cluster.allocation import Allocation, Placement, allocate, local_nodes
 from grlora.config import Config
 from grlora.loop.result import flat_metrics
-from grlora.loop.single import config_for, kept_defaults
-from grlora.settings import check, data_summary, default_preset
+from grlora.settings import check, data_summary
 from grlora.store.folder import Folder
-from grlora.study.backup import read_description
-from grlora.study.definition import load_definition
 from grlora.study.estimate import Estimator
 from grlora.study.plan import Plan
+from grlora.study.requests import request_run, request_study
 from grlora.study.runner import Ending, allocation_for, run_once, run_study
-from grlora.text import short_hash
 
 MOST_LISTED = 100
-
-
-def _default_output(name: str, preset: str, settings: dict[str, Any]) -> str:
-    return f"runs/{name}-{preset}" + (f"-{short_hash(repr(sorted(settings.items())))[:6]}" if settings else "")
 
 
 def _show_files(folder: Folder, names: list[str], ending: Ending) -> None:
@@ -80,9 +73,7 @@ def study(
     placement: Placement,
     dry_run: bool,
 ) -> None:
-    stored = read_description(Folder.at(output)) if output else None
-    definition = load_definition(name, options, settings, space, stored["definition"]["preset"] if stored else None)
-    output = output or _default_output(definition.name, definition.preset, settings)
+    definition, output = request_study(name, options, settings, space, output)
     if dry_run:
         _dry_run(Plan(definition, Folder.at(output)), placement)
         return
@@ -98,10 +89,8 @@ def study(
 def train(
     preset: str | None, settings: dict[str, Any], output: str | None, placement: Placement, dry_run: bool
 ) -> None:
-    shown_preset = preset or default_preset(settings)
-    output = output or _default_output(config_for(preset, settings, {}).method, shown_preset, settings)
-    kept = kept_defaults(Folder.at(output))
-    config = config_for(preset, settings, kept)
+    request = request_run(preset, settings, output)
+    config = request.config
     if dry_run:
         check(config)
         print(data_summary(config))
@@ -112,11 +101,10 @@ def train(
             allocate(placement, local_nodes(placement.workers), placement.workers, False),
         )
         return
-    name = f"{config.method} on {shown_preset}"
-    with resumable(name) as display:
-        ending = run_once(config, kept, name, output, placement, display)
+    with resumable(request.name) as display:
+        ending = run_once(request, placement, display)
     metrics = flat_metrics(ending.outcome)
     shown = ("val_last", "test_last", "test_average", "test_bwt", "test_omega_new", "passes_per_image", "seconds_total")
     print()
     show_table(["metric", "value"], [(key, f"{metrics[key]:.2f}") for key in shown if key in metrics])
-    _show_files(Folder.at(output), ["result.json", "model"], ending)
+    _show_files(Folder.at(request.output), ["result.json", "model"], ending)

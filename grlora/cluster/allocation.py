@@ -22,6 +22,9 @@ class Placement:
     threads: int | None = None
 
     def __post_init__(self) -> None:
+        for name in ("workers", "max_concurrent", "threads"):
+            if (count := getattr(self, name)) is not None and count < 1:
+                raise InputError(f"{name}={count} must be at least 1.")
         gpus = self.gpus_per_worker
         if gpus is not None and not 0 <= gpus <= 1:
             raise InputError(f"--gpus-per-worker {gpus} must be from 0 to 1. For more GPUs, raise --workers.")

@@ -1,7 +1,7 @@
 """Run one training on a Ray cluster: in this process, or on Ray Train workers.
 
-A job is plain data: `configs`, `output`, `folder` (inside it; None for a single run), `owner` and `inputs` (the id and
-digests that the driver saw), and `workers`, `threads` and `gpus`.
+A job is plain data: `configs`, `output`, `folder` (inside it; None for a single run), `log` (the stem of its
+log there), `owner` and `inputs` (the id and digests that the driver saw), and `workers`, `threads` and `gpus`.
 """
 
 import tempfile
@@ -24,11 +24,20 @@ from grlora.cluster.rendezvous import PrivateTorchConfig
 from grlora.config import Config
 from grlora.errors import ATTEMPTS, DivergedError, InputError
 from grlora.loop import Progress, Report, run, run_single
-from grlora.settings import input_digests
+from grlora.loop.log import logged
+from grlora.settings import effective, input_digests
 from grlora.store.folder import Folder
 
 # Running again would only meet these again. Anything else may come from a lost worker.
 LASTING_ERRORS = (InputError, DivergedError, MemoryError, torch.OutOfMemoryError, OSError)
+
+
+def single_job(
+    config: Config, output: str, owner: str, inputs: dict[str, str], workers: int, threads: int, gpus: float
+) -> dict[str, Any]:
+    """The job of a run that has `output` to itself."""
+    job = {"configs": [effective(config)], "output": output, "folder": None, "log": "train", "owner": owner}
+    return job | {"inputs": inputs, "workers": workers, "threads": threads, "gpus": gpus}
 
 
 def require_in_sight(job: Mapping[str, Any]) -> None:
@@ -57,10 +66,8 @@ def job_events(job: Mapping[str, Any], device: torch.device) -> Generator[Progre
     require_in_sight(job)  # The node may have joined after the driver's own check.
     torch.set_num_threads(job["threads"])
     configs, output = [Config.from_flat(values) for values in job["configs"]], Folder.at(job["output"])
-    if job["folder"] is None:
-        yield from run_single(configs[0], output, device)
-    else:
-        yield from run(configs, output / job["folder"], device)
+    events = run(configs, output / job["folder"], device) if job["folder"] else run_single(configs[0], output, device)
+    yield from logged(events, output, job["log"])
 
 
 class _Relay:

@@ -1,10 +1,12 @@
 """The task loop as a Ray Train function, for users' own trainers."""
 
 import os
+import re
 import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 import ray.train
@@ -12,35 +14,64 @@ import ray.train.torch
 
 from grlora import distributed
 from grlora.cluster.private import checkpoint_folder
+from grlora.config import Config
+from grlora.config.schema import flatten
+from grlora.errors import InputError
 from grlora.loop import Report, run_single
 from grlora.loop.result import flat_metrics
-from grlora.loop.single import config_for, kept_defaults
-from grlora.settings import data_summary
+from grlora.loop.single import claim, config_for, kept_defaults
+from grlora.settings import check, data_summary, with_validation
 from grlora.store.folder import Folder
+
+if TYPE_CHECKING:
+    from grlora.tracking.entries import TrackedRun
 
 
 def train_func(config: Mapping[str, Any]) -> None:
-    """Train one run inside a `TorchTrainer`. `config` holds a `preset` and settings by their dotted keys.
+    """Train one run inside a `TorchTrainer`, which calls this in each worker.
 
-    After each task it reports the metrics so far and a checkpoint to resume from.
-    The last checkpoint also holds `result.json` and `model/`.
+    After each task it reports `task`, the metrics so far, and a checkpoint to resume from. The last checkpoint also
+    holds `result.json` and `model/`. Choose between runs by `val_last`, never by `test_last`.
+
+    Args:
+        config: The `train_loop_config`: settings by their dotted keys, with paths in full, and optionally a `preset`
+            and `mlflow`, the URI of a store to log the run to. Unless there is validation data, or `data.validation`
+            is given, 10% of the training images are held out.
     """
-    values = dict(config)  # It must have no default: Ray Train would then call this without it.
-    with tempfile.TemporaryDirectory(prefix="grlora-") as scratch:
-        if (earlier := ray.train.get_checkpoint()) and distributed.rank() == 0:
+    values = flatten(config)  # `config` must have no default: Ray Train would then call this without it.
+    preset, uri = values.pop("preset", None), values.pop("mlflow", None)
+    with tempfile.TemporaryDirectory(prefix="grlora-") as scratch, ExitStack() as stack:
+        folder, is_first, tracked = Folder.at(scratch), distributed.rank() == 0, None
+        if (earlier := ray.train.get_checkpoint()) and is_first:
             earlier.to_directory(scratch)
-        kept = distributed.from_first(lambda: kept_defaults(Folder.at(scratch)))
-        settings, upload = config_for(values.pop("preset", None), values, kept), _Uploader()
-        if distributed.rank() == 0:
+        kept = distributed.from_first(lambda: kept_defaults(folder))
+        settings, upload = config_for(preset, values, kept), _Uploader()
+        settings = settings if kept else with_validation(settings, values)
+        if is_first:
             print(data_summary(settings), flush=True)
-        for event in run_single(settings, Folder.at(scratch), ray.train.torch.get_device()):
+        if is_first and uri:
+            tracked = stack.enter_context(_tracked_run(settings, folder, uri).running())
+        for event in run_single(settings, folder, ray.train.torch.get_device()):
             if isinstance(event, Report) and (event.is_new or event.done == event.tasks):
+                if tracked:
+                    tracked.report(event.results[0])
                 ray.train.report(
                     {"task": event.done, **flat_metrics(event.results[0])},
-                    ray.train.Checkpoint.from_directory(scratch) if distributed.rank() == 0 else None,
+                    ray.train.Checkpoint.from_directory(scratch) if is_first else None,
                     checkpoint_upload_fn=upload,
                     delete_local_checkpoint_after_upload=False,
                 )
+
+
+def _tracked_run(config: Config, folder: Folder, uri: Any) -> "TrackedRun":
+    from grlora.tracking import check_store
+    from grlora.tracking.entries import TrackedRun
+
+    if not isinstance(uri, str) or re.match(r"sqlite:///[^/]", uri):  # Workers have working folders of their own.
+        raise InputError(f"mlflow={uri!r} must be a server's address, or sqlite:////FULL/PATH/mlflow.db.")
+    check_store(uri)
+    name = ray.train.get_context().get_experiment_name()
+    return TrackedRun(config, name, folder, claim(config, check(config), folder), uri)
 
 
 class _Uploader:

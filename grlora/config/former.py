@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 # Settings that format 1 lacks, with the values that give its behaviour.
-ADDED = {"train.last_batch": "full", "eval.batch_norm": "batch", "data.pixel_max": None}
+ADDED: dict[str, Any] = {"train.last_batch": "full", "eval.batch_norm": "batch", "data.pixel_max": None}
+ADDED |= {"train.weight_decay": 0.0, "train.warmup": 0.0}
 # Settings that it holds, and whose default may now be another.
 CHANGED = ("model.mean", "model.std", "augment.test_crop")
 

@@ -197,7 +197,11 @@ class Train(Section):
     last_batch: Literal["weighted", "full"] = setting(
         "weighted", "An epoch's short last batch counts by its size or, as in most research code, as a full one."
     )
-    optimizer: Literal["adam", "sgd"] = setting("adam", "The optimiser, new for each task.")
+    optimizer: Literal["adam", "adamw", "sgd"] = setting("adam", "The optimiser, new for each task.")
+    weight_decay: Weight = setting(
+        0.0, "Of all that is trained: decoupled under `adamw`, and else added to the gradient."
+    )
+    warmup: float = setting(0.0, "The share of each task's steps over which the rate rises linearly.", ge=0, lt=1)
     momentum: float = setting(0.0, "SGD's momentum.", ge=0, lt=1)
     schedule: Literal["cosine", "constant", "plateau"] = setting(
         "cosine", "`cosine` moves by step; `plateau` follows the validation loss and keeps the best weights."

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from grlora import distributed
+from grlora.config.schema import Train
 from grlora.data.stream import Task
 from grlora.data.views import NOISE_COLUMNS
 from grlora.errors import DivergedError
@@ -72,6 +73,14 @@ def epoch_batches(method: Method, task: Task, epoch: int) -> Iterator[tuple[Tens
         yield inputs, labels, len(range(rank, len(batch), workers)) * workers / full
 
 
+def rate_factor(settings: Train, step: int, steps: int) -> float:
+    """The share of the learning rate at `step`, counted from 0, of a task's `steps`."""
+    rising = min(round(settings.warmup * steps), steps - 1)
+    if step < rising:
+        return (step + 1) / (rising + 1)
+    return (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2 if settings.schedule == "cosine" else 1.0
+
+
 def fit(method: Method, task: Task, tasks: int) -> Generator[Progress, None, Fitted]:
     settings = method.config.train
     if not method.learned():
@@ -91,8 +100,7 @@ def fit(method: Method, task: Task, tasks: int) -> Generator[Progress, None, Fit
             loss = loss if weight == 1 else loss * weight
             loss.backward()
             method.adjust_gradients()
-            cosine = (1 + math.cos(math.pi * step / steps)) / 2 if settings.schedule == "cosine" else 1.0
-            optimizer.step(plateau.lr_factor if plateau else cosine)
+            optimizer.step(rate_factor(settings, step, steps) * (plateau.lr_factor if plateau else 1))
             total += loss.detach()
             weights += weight
         mean_loss = float(distributed.total(total)) / sum(distributed.gather(weights))

@@ -1,7 +1,7 @@
 """After each task, fit and evaluate the head settings that have not seen it yet."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,14 +16,15 @@ from grlora.loop.evaluate import evaluate
 from grlora.loop.meter import Meter
 from grlora.loop.result import FORMAT, build_result
 from grlora.methods.base import Head, Method
-from grlora.settings import head_identity
+from grlora.settings import effective, head_identity
 from grlora.store.checkpoints import pack, unpack
 from grlora.store.folder import Folder
 from grlora.text import short_hash
 
 
-def head_key(config: Config) -> str:
-    return short_hash(head_identity(config))
+def head_key(settings: Mapping[str, Any]) -> str:
+    """The name of a head setting's files, from the settings that its run reads."""
+    return short_hash(head_identity(settings))
 
 
 def stored_evaluations(heads: Folder, key: str, tasks: int) -> list[dict[str, Any]]:
@@ -49,7 +50,7 @@ class HeadStage:
 
     def __init__(self, method: Method, configs: Sequence[Config], stream: Sequence[Task], run: Folder) -> None:
         self.method, self.configs, self.stream, self.folder = method, configs, stream, run / "heads"
-        self.keys = [head_key(config) for config in configs]
+        self.keys = [head_key(effective(config)) for config in configs]
         self.histories = distributed.from_first(
             lambda: [stored_evaluations(self.folder, key, len(stream)) for key in self.keys]
         )

@@ -15,7 +15,11 @@ class ProjectedOptimizer:
         self.tensors = [each.tensor for each in learned.values()]
         self.projected = [(each.tensor, each.project) for each in learned.values() if each.project]
         # A projected tensor is zero during the step, where weight decay would find nothing to shrink.
-        self.penalised = [(each.tensor, each.penalty) for each in learned.values() if each.project and each.penalty]
+        coupled = 0.0 if settings.optimizer == "adamw" else settings.weight_decay
+        pulls = [(each.tensor, coupled + (2 * each.penalty if each.project else 0)) for each in learned.values()]
+        self.pulled = [(tensor, pull) for tensor, pull in pulls if pull]
+        self.decay = settings.weight_decay - coupled
+        self.learned = list(learned.values())
         by_rates: dict[tuple[float, float], list[torch.Tensor]] = {}
         for each in learned.values():
             by_rates.setdefault((each.lr, 0.0 if each.project else each.penalty), []).append(each.tensor)
@@ -25,7 +29,7 @@ class ProjectedOptimizer:
             for (lr, penalty), tensors in by_rates.items()
         ]
         self.inner: torch.optim.Optimizer | None = None
-        if settings.optimizer == "adam":
+        if settings.optimizer != "sgd":
             self.inner = torch.optim.Adam(self.groups, fused=True)
         elif settings.momentum:
             self.inner = torch.optim.SGD(self.groups, momentum=settings.momentum)
@@ -38,9 +42,10 @@ class ProjectedOptimizer:
         """Apply the gradients, and clear them."""
         for group in self.groups:
             group["lr"] = group["base_lr"] * lr_factor
-        for tensor, penalty in self.penalised:
+        for tensor, pull in self.pulled:
             assert tensor.grad is not None
-            tensor.grad.add_(tensor, alpha=2 * penalty)
+            tensor.grad.add_(tensor, alpha=pull)
+        shrinkage = [each.tensor * (each.lr * lr_factor * self.decay) for each in self.learned] if self.decay else []
         before = [tensor.clone() for tensor, _ in self.projected]
         for tensor, _ in self.projected:
             tensor.zero_()  # So that the step leaves the bare update there, with no rounding.
@@ -48,6 +53,8 @@ class ProjectedOptimizer:
             self.inner.step()
         else:
             self._descend()
+        if shrinkage:  # AdamW's decay is part of the update, so it is projected with the rest.
+            torch._foreach_sub_(self.tensors, shrinkage)
         for (tensor, project), old in zip(self.projected, before, strict=True):
             torch.add(old, project(tensor), out=tensor)
         for tensor in self.tensors:

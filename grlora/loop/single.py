@@ -11,9 +11,16 @@ from grlora.config import Config
 from grlora.config.former import former_defaults
 from grlora.loop.export import export_model
 from grlora.loop.fit import Progress
-from grlora.loop.head_stage import head_key
 from grlora.loop.run import Report, run
-from grlora.settings import check, default_preset, head_identity, require_same, single_config, training_identity
+from grlora.settings import (
+    check,
+    default_preset,
+    effective,
+    head_identity,
+    require_same,
+    single_config,
+    training_identity,
+)
 from grlora.store.folder import Folder
 
 FORMAT = 2  # Format 1 has other defaults.
@@ -32,7 +39,7 @@ def config_for(preset: str | None, values: Mapping[str, Any], kept: Mapping[str,
 
 def claim(config: Config, inputs: dict[str, str], folder: Folder) -> str:
     """Mark the folder as this run's, or check that it already is. Returns the run's id."""
-    identity = training_identity(config, inputs) | head_identity(config)
+    identity = training_identity(config, inputs) | head_identity(effective(config))
     if not folder.has("run.json"):
         folder.require_empty()
         folder.write_json("run.json", {"format": FORMAT, "id": uuid.uuid4().hex, "settings": identity})
@@ -46,6 +53,6 @@ def run_single(config: Config, folder: Folder, device: torch.device) -> Generato
     distributed.from_first(lambda: claim(config, inputs, folder))
     for event in run([config], folder, device):
         if isinstance(event, Report) and event.done == event.tasks and distributed.rank() == 0:
-            export_model(folder, head_key(config), event.results[0], inputs["weights"], folder / "model")
+            export_model(folder, event.results[0], inputs["weights"], folder / "model")
             folder.write_json("result.json", event.results[0])
         yield event

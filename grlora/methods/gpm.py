@@ -57,7 +57,8 @@ class ProjectedMethod(SmallNetMethod):
 
     def learned(self) -> dict[str, Learned]:
         learned = super().learned()
-        if self.config.train.optimizer == "sgd":  # Its update, with momentum too, stays where the gradients are.
+        # SGD's update, with momentum too, stays where the gradients are. Weight decay does not.
+        if self.config.train.optimizer == "sgd" and not self.config.train.weight_decay:
             return learned
         projections: dict[Tensor, Callable[[Tensor], Tensor]]
         projections = {constraint.layer.weight: constraint.project for constraint in self.constraints}

@@ -68,6 +68,12 @@ def sound_description(folder: Folder) -> dict[str, Any] | None:
     return description
 
 
+def holds_model_of(folder: Folder, result: Mapping[str, Any]) -> bool:
+    """Whether `folder` has a whole model with the settings of this result."""
+    stored = sound_description(folder)
+    return stored is not None and stored["config"] == model_config(result["config"])
+
+
 def write_model(
     target: Folder,
     settings: Mapping[str, Any],

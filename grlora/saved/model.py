@@ -132,13 +132,24 @@ def _is_one_image(images: object) -> bool:
     return isinstance(images, str | bytes | Path) or not isinstance(images, Iterable)
 
 
+def load_from(folder: Folder, device: str | None, weights: str | Path | None, pixel_max: float | None = None) -> Model:
+    changes = {"model.weights": weights and str(weights), "data.pixel_max": pixel_max}
+    given = {key: value for key, value in changes.items() if value is not None}
+    return Model(folder, torch.device(device) if device else default_device(), given)
+
+
 def load(
     path: str | Path, device: str | None = None, weights: str | Path | None = None, pixel_max: float | None = None
 ) -> Model:
-    """Open a run's or a study's `model` folder.
+    """Open a saved model.
 
-    `weights` is a local copy of the backbone's safetensors file. `pixel_max` replaces the setting `data.pixel_max`.
+    Args:
+        path: A `model` folder, or the run's or study's that holds it. An `s3://` URI works too.
+        device: Such as `cpu` or `cuda:1`. By default, a GPU if there is one.
+        weights: A local copy of the backbone's safetensors file.
+        pixel_max: Replaces the setting `data.pixel_max`, for images of more than 8 bits.
+
+    Raises:
+        InputError: If the model is missing or damaged, or the weights are not the ones that it was trained on.
     """
-    changes = {"model.weights": weights and str(weights), "data.pixel_max": pixel_max}
-    given = {key: value for key, value in changes.items() if value is not None}
-    return Model(model_folder(path), torch.device(device) if device else default_device(), given)
+    return load_from(model_folder(path), device, weights, pixel_max)

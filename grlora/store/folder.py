@@ -169,3 +169,8 @@ class Folder:
             if error.errno in DISK_FULL:
                 raise
             raise InputError(redact(f"Cannot write {self}: {error}")) from None
+
+
+def portable(location: str | Path) -> str:
+    """The location as a process in another working folder can open it."""
+    return str(location) if "://" in str(location) else Folder.at(location).path

@@ -140,3 +140,13 @@ def leased(folder: Folder, *markers: str) -> Iterator[Folder]:
             keeper.join()
         with suppress(OSError):
             folder.remove(lease.name)
+
+
+def is_leased(folder: Folder) -> bool:
+    """Whether a process seems to be writing the folder. This changes nothing, so it trusts this machine's clock."""
+    for entry in folder.entries():
+        if entry.base_name.startswith(LEASE) and time.time() - entry.mtime_ns / 1e9 < EXPIRY_SECONDS:
+            with suppress(FileNotFoundError, ValueError):
+                if _is_running(folder.read_json(entry.base_name)) is not False:
+                    return True
+    return False

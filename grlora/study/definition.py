@@ -18,6 +18,7 @@ from grlora.methods import method_class
 from grlora.settings import default_preset
 
 MAX_ROWS = 10_000
+SEARCH_ONLY = {"trials", "hours", "heads_per_trial", "confirm"}
 WORKERS = "workers"  # Not a setting, but a scaling study can vary it.
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -135,23 +136,26 @@ def _read(study: str) -> dict[str, Any]:
     known = builtin_studies()
     if study in known:
         return {"name": study} | read_yaml(known[study])
+    if Path(study).is_dir():
+        raise InputError(f"{study} holds no study. Give a study's --output folder, a study file or a built-in name.")
     if not Path(study).exists() and Path(study).suffix.lower() not in (".yaml", ".yml"):
         raise unknown("study", study, known)
     return {"name": Path(study).stem} | read_yaml(Path(study))
 
 
 def load_definition(
-    study: str,
+    source: str | Mapping[str, Any],
     options: Mapping[str, Any],
     settings: Mapping[str, Any],
     space: Mapping[str, Any],
     stored_preset: str | None = None,
 ) -> Definition:
-    """A built-in study or a file, under the command line's `options`, `--set` and `--space`.
+    """A built-in study, a file or a file's content, under the command line's `options`, `--set` and `--space`.
 
     `stored_preset` is that of the study in the output folder, and serves if no other is named.
     """
-    content, settings = _read(study), dict(settings)
+    study, settings = source if isinstance(source, str) else "the study", dict(settings)
+    content = _read(source) if isinstance(source, str) else {"name": "study", **source}
     if "seed" in settings:
         options = {**options, "seeds": [settings.pop("seed")]}
     special = content.pop("when", {})
@@ -212,7 +216,7 @@ def _check_search(definition: Definition) -> None:
         if reused := set(definition.fresh_seeds) & set(definition.seeds):
             raise InputError(f"confirm.seeds must be fresh, but {reused.pop()} is among the search's seeds.")
         return
-    if unused := definition.model_fields_set & {"trials", "hours", "heads_per_trial", "confirm"}:
+    if unused := definition.model_fields_set & SEARCH_ONLY:
         raise InputError(f"'{unused.pop()}' has no effect on a grid. Remove it, or use search: random or tpe.")
     rows = 0
     for space in definition.spaces.values():

@@ -5,7 +5,7 @@ from dataclasses import replace
 from grlora.errors import InputError
 from grlora.store.folder import Folder
 from grlora.study.definition import WORKERS, Definition
-from grlora.study.record import Record, kept_defaults
+from grlora.study.record import Record, kept_defaults, kept_preset
 from grlora.study.retention import requeue_winner
 from grlora.study.rows import Row, RowMaker, grouped
 from grlora.study.search import Search, contains
@@ -15,7 +15,10 @@ class Plan:
     """Making one checks the whole study against its folder, and writes nothing."""
 
     def __init__(self, definition: Definition, folder: Folder) -> None:
-        self.definition, self.maker = definition, RowMaker(definition, kept_defaults(folder))
+        self.definition, self.maker = (
+            definition,
+            RowMaker(definition, kept_preset(folder, definition.preset), kept_defaults(folder)),
+        )
         self.searches = [Search(self.maker, variant) for variant in definition.spaces if definition.is_adaptive]
         # A search's rows are not known yet, so it is checked and sized on its corners.
         self.examples = self.maker.corners() if self.searches else self.maker.grid()

@@ -12,6 +12,7 @@ import pandas as pd
 import yaml
 
 from grlora.config import Config
+from grlora.config.files import Preset, load_preset
 from grlora.config.former import ADDED, CHANGED, former_defaults
 from grlora.errors import InputError
 from grlora.loop.result import curve_points, flat_metrics
@@ -33,6 +34,13 @@ def _parquet(table: pd.DataFrame) -> bytes:
     return buffer.getvalue()
 
 
+def kept_preset(folder: Folder, name: str) -> Preset:
+    """The preset as it was when the study in `folder` began, so that presets are free to improve."""
+    description = read_description(folder) or {}
+    is_kept = "preset_values" in description and description["definition"]["preset"] == name
+    return Preset(**description["preset_values"]) if is_kept else load_preset(name)
+
+
 def kept_defaults(folder: Folder) -> dict[str, Any]:
     """The defaults that the study in `folder` began with, where today's differ."""
     description = read_description(folder) or {"kept": {}}
@@ -49,6 +57,7 @@ class Record:
         self.rows: list[Row] = []
         self.owner, self.seconds = uuid.uuid4().hex, 0.0
         self._described: dict[int, tuple[object, dict[str, Any]]] = {}
+        self.is_concluded = False  # Whether there is nothing left to run or to search.
         self.restored: set[int] = set()  # The numbers of the rows that came from the backup.
         if stored := read_description(folder):
             self.owner, self.seconds = stored["id"], stored["seconds"]
@@ -72,7 +81,7 @@ class Record:
         for row in wanted:
             if candidates := twins.get((row.variant, row.run)):
                 old = candidates.pop(0)
-                row.number, row.result = old.number, old.result
+                row.number, row.result, row.log = old.number, old.result, old.log
                 if old.status in ("finished", "pruned"):  # Failed rows are tried again.
                     row.status, row.version, row.settings = old.status, old.version, old.settings
             else:
@@ -114,7 +123,12 @@ class Record:
             defaults = maker.config(fixed, definition.seeds[0], "grid").flat() | {WORKERS: 1}
             variants[name] = {"defaults": {key: defaults[key] for key in space if key not in fixed}}
         description = {"format": FORMAT, "id": self.owner, "seconds": self.seconds, "keys": self.keys}
-        description |= {"default_setting": self._default_setting, "kept": maker.kept}
+        description |= {
+            "default_setting": self._default_setting,
+            "kept": maker.kept,
+            "preset_values": vars(maker.preset),
+        }
+        description["concluded"] = self.is_concluded
         description |= {"variants": variants, "definition": definition.model_dump()}
         self.folder.write_json(STUDY, description)
         return description
@@ -122,7 +136,7 @@ class Record:
     def _describe(self, row: Row) -> dict[str, Any]:
         """The columns that do not change as the row runs."""
         if self._described.get(row.number, (None,))[0] is not row:
-            preset = effective(resolve(self.definition.preset, self.maker.kept | {"method": row.config.method}))
+            preset = effective(resolve(self.maker.preset, self.maker.kept | {"method": row.config.method}))
             changed = {k: v for k, v in row.settings.items() if k not in INCIDENTAL and preset.get(k) != v}
             searched = self.definition.spaces[row.variant]
             self._described[row.number] = (
@@ -171,7 +185,13 @@ class Record:
 
     def write_best(self, best: list[Row], score: float) -> None:
         definition = self.definition
-        chosen = self.maker.kept | definition.set | best[0].values
+        chosen = (
+            self.maker.kept | definition.set | {key: value for key, value in best[0].values.items() if key != WORKERS}
+        )
+        today = effective(resolve(definition.preset, chosen))  # The preset may have changed since the study began.
+        chosen |= {
+            key: None for key, value in effective(resolve(self.maker.preset, chosen)).items() if today.get(key) != value
+        }
         content = {
             "preset": definition.preset,
             "set": {key: best[0].settings[key] for key in chosen if key in best[0].settings},

@@ -4,8 +4,7 @@ import re
 from dataclasses import replace
 
 from grlora.loop.export import export_model, is_whole
-from grlora.loop.head_stage import head_key
-from grlora.saved.files import model_config, sound_description
+from grlora.saved.files import holds_model_of
 from grlora.store.folder import Folder
 from grlora.study.record import Record
 from grlora.study.rows import ENDED, Row, grouped
@@ -25,9 +24,7 @@ def winner(rows: list[Row]) -> Row | None:
 
 
 def _is_exportable(record: Record, row: Row) -> bool:
-    return bool(
-        row.result and is_whole(record.folder / "trials" / row.training, head_key(row.config), row.result["tasks"])
-    )
+    return bool(row.result and is_whole(record.folder / "trials" / row.training, row.result))
 
 
 def requeue_winner(record: Record, requeued: set[int]) -> bool:
@@ -35,11 +32,9 @@ def requeue_winner(record: Record, requeued: set[int]) -> bool:
     row = winner(record.rows)
     if not row or not row.result or row.number in requeued or _is_exportable(record, row):
         return False
-    stored = sound_description(record.folder / "model")
-    has_model = stored is not None and stored["config"] == model_config(row.result["config"])
     # Users delete `trials/` to save space. Only a training of this version can be mended where it lies.
     is_damaged = row.version == VERSION and (record.folder / "trials").has(f"{row.training}/checkpoints")
-    if has_model and not is_damaged:
+    if not is_damaged and holds_model_of(record.folder / "model", row.result):
         return False
     requeued.add(row.number)
     record.rows[record.rows.index(row)] = replace(row, status="pending", version=VERSION)
@@ -49,7 +44,7 @@ def requeue_winner(record: Record, requeued: set[int]) -> bool:
 def export_winner(record: Record) -> None:
     if (row := winner(record.rows)) and row.result and _is_exportable(record, row):
         training = record.folder / "trials" / row.training
-        export_model(training, head_key(row.config), row.result, row.inputs["weights"], record.folder / "model")
+        export_model(training, row.result, row.inputs["weights"], record.folder / "model")
 
 
 def _discard(training: Folder) -> None:

@@ -7,13 +7,22 @@ from functools import cached_property
 from typing import Any
 
 from grlora.config import Config
+from grlora.config.files import Preset
 from grlora.errors import InputError
-from grlora.settings import check, effective, head_identity, reads, require_read, resolve, training_identity
+from grlora.settings import (
+    check,
+    effective,
+    head_identity,
+    reads,
+    require_read,
+    resolve,
+    training_identity,
+    with_validation,
+)
 from grlora.study.definition import WORKERS, Definition, Range
 from grlora.text import setting_text, short_hash
 from grlora.versions import VERSION
 
-VALIDATION_SHARE = 0.1
 UNCHECKED: tuple[str, ...] = ("gms.", "routing.", "lms.", "replay.", "ewc.", "train.lr", "train.head_lr")
 UNCHECKED += ("projector.zeta", "projector.beta", "projector.gain")
 ENDED = ("finished", "pruned", "failed")
@@ -34,6 +43,7 @@ class Row:
     error: str | None = None
     result: dict[str, Any] | None = None
     version: str = VERSION
+    log: str | None = None  # The name of its training's log, once that has begun.
 
     @cached_property
     def config(self) -> Config:
@@ -50,7 +60,7 @@ class Row:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        return self.trained_as | head_identity(self.config)
+        return self.trained_as | head_identity(self.settings)
 
     @cached_property
     def run(self) -> str:
@@ -92,18 +102,18 @@ def describe(value: Any) -> str:
 class RowMaker:
     """Turns values from a study's space into checked rows."""
 
-    def __init__(self, definition: Definition, kept: Mapping[str, Any]) -> None:
+    def __init__(self, definition: Definition, preset: Preset, kept: Mapping[str, Any]) -> None:
         """`kept` holds the defaults that a stored study began with, where today's differ."""
-        self.definition, self.kept = definition, dict(kept)
+        self.definition, self.preset, self.kept = definition, preset, dict(kept)
         self._inputs: dict[str, dict[str, str]] = {}
 
     def config(self, values: Mapping[str, Any], seed: int, stage: str) -> Config:
         definition = self.definition
         given = definition.set | {key: value for key, value in values.items() if key != WORKERS} | {"seed": seed}
-        config = resolve(definition.preset, self.kept | given)
+        config = resolve(self.preset, self.kept | given)
         changes: dict[str, Any] = {}
-        if stage != "confirmation" and not (config.data.validation or config.data.val_per_class):
-            changes["data.validation"] = VALIDATION_SHARE
+        if stage != "confirmation":
+            config = with_validation(config, {})
         if definition.confirm.disjoint_classes:
             changes["data.class_pool"] = "confirmation" if stage == "confirmation" else "tuning"
             if "data.class_pool" not in reads(config):

@@ -1,7 +1,7 @@
 """Run a study, or a single run, from its checks to its report."""
 
 from collections.abc import Generator
-from dataclasses import replace
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import torch
@@ -9,26 +9,28 @@ import torch
 from grlora.backbones.pretrained import outline
 from grlora.backbones.small_nets import SMALL_NETS
 from grlora.cluster.allocation import Allocation, Placement, allocate, local_nodes
-from grlora.cluster.session import interrupt_on_signals, ray_session
+from grlora.cluster.session import ray_session
 from grlora.config import Config
-from grlora.errors import InputError, explain
+from grlora.errors import InputError
 from grlora.loop import Progress, Report, run_single
 from grlora.loop.single import claim
 from grlora.machine import default_device, limit_threads
-from grlora.settings import check, data_summary, effective, require_alike
-from grlora.store.folder import Folder
+from grlora.settings import check, data_summary, require_alike
+from grlora.store.folder import Folder, portable
 from grlora.store.lease import leased
 from grlora.study.backup import BACKUP
 from grlora.study.definition import WORKERS, Definition
-from grlora.study.entries import row_entry, run_entry, study_entry
-from grlora.study.files import STUDY, replace_report
+from grlora.study.entries import row_entry, study_entry
+from grlora.study.files import PROGRESS, STUDY, replace_report
 from grlora.study.plan import Plan
 from grlora.study.record import Record
+from grlora.study.requests import RunRequest
 from grlora.study.retention import discard_unneeded, export_winner
 from grlora.study.schedule import Listener, Schedule
 from grlora.study.selection import ranked_settings, score
 from grlora.text import short_hash
-from grlora.tracking import PARENT, Tracker, check_store
+from grlora.tracking import PARENT, Tracker, check_store, tracking_uri
+from grlora.tracking.entries import TrackedRun
 
 MOST_SUMMARIES = 3
 
@@ -77,7 +79,7 @@ def _introduce(configs: list[Config], kept: dict[str, Any], listener: Listener) 
         listener.say(line)
     if kept:
         listener.say("This output continues with the defaults of grlora 0.2. For today's, choose a new --output.")
-    if remark := check_store():
+    if remark := check_store(tracking_uri()):
         listener.say(remark)
 
 
@@ -91,10 +93,6 @@ def _lasting_folder(output: str) -> Folder:
     return folder
 
 
-def _portable(output: str) -> str:
-    return output if "://" in output else Folder.at(output).path
-
-
 def _run_trials(plan: Plan, output: str, placement: Placement, tracker: Tracker, listener: Listener) -> None:
     workers = plan.most_workers(placement.workers)
     with ray_session(placement.cluster, workers):
@@ -104,7 +102,7 @@ def _run_trials(plan: Plan, output: str, placement: Placement, tracker: Tracker,
 
         allocation = allocation_for(plan, placement, _nodes(placement, workers, listener))
         _require_alike(plan, placement, allocation)
-        schedule = Schedule(plan, _portable(output), placement.workers, allocation, tracker, listener)
+        schedule = Schedule(plan, portable(output), placement.workers, allocation, tracker, listener)
         if placement.cluster:
             distinct = {short_hash(row.inputs): row for row in plan.examples}
             check_nodes([schedule.job([row]) | {"output": schedule.output} for row in distinct.values()])
@@ -133,19 +131,20 @@ def run_study(definition: Definition, output: str, placement: Placement, listene
     with leased(folder, STUDY, BACKUP) as folder:
         plan.reload(folder)
         record, status, summary = plan.record, "stopped", None
-        interrupt_on_signals()
         record.write_description()
-        record.save(row for row in record.rows if row.number in record.restored)
+        record.save(row for row in record.rows if row.number in record.restored or row.status == "pending")
+        folder.remove(PROGRESS)
         record.write_tables()
         tracker = Tracker(record.owner, folder, study_entry(record, "running"))
         for row in record.rows:
             if row.status != "pending":
-                tracker.update(str(row.number), row_entry(row, row.status))
+                tracker.update(str(row.number), row_entry(record, row, row.status))
         try:
             while not plan.pending() and plan.grow():
                 pass
             if plan.pending():
                 _run_trials(plan, output, placement, tracker, listener)
+            record.is_concluded = True
             record.write_tables()
             summary = _conclude(record)
             failures = sum(row.status == "failed" for row in record.rows)
@@ -154,7 +153,7 @@ def run_study(definition: Definition, output: str, placement: Placement, listene
             for row in record.rows:
                 if row.status == "running":
                     row.status = "pending"
-                    tracker.update(str(row.number), row_entry(row, "stopped"))
+                    tracker.update(str(row.number), row_entry(record, row, "stopped"))
             try:
                 if summary is None:
                     record.write_tables()
@@ -179,57 +178,35 @@ def _single_events(
         yield from run_single(config, folder, device)
         return
     with ray_session(placement.cluster, placement.workers):
-        from grlora.cluster.jobs import distributed_events
+        from grlora.cluster.jobs import distributed_events, single_job
         from grlora.cluster.preflight import check_nodes
 
         allocation = allocate(
             placement, _nodes(placement, placement.workers, listener), placement.workers, is_small=False
         )
-        job: dict[str, Any] = {
-            "configs": [effective(config)],
-            "output": _portable(output),
-            "folder": None,
-            "owner": owner,
-        }
-        job |= {"inputs": inputs, "workers": placement.workers, "threads": allocation.threads, "gpus": allocation.gpus}
+        job = single_job(
+            config, portable(output), owner, inputs, placement.workers, allocation.threads, allocation.gpus
+        )
         if placement.cluster:
             check_nodes([job])
         yield from distributed_events(job)
 
 
-def run_once(
-    config: Config, kept: dict[str, Any], name: str, output: str, placement: Placement, listener: Listener
-) -> Ending:
-    folder = _lasting_folder(output)
+def run_once(request: RunRequest, placement: Placement, listener: Listener) -> Ending:
+    config, folder = request.config, _lasting_folder(request.output)
     inputs = check(config)
     if not placement.cluster:
         allocate(placement, local_nodes(placement.workers), placement.workers, is_small=False)
-    _introduce([config], kept, listener)
+    _introduce([config], request.kept, listener)
     with leased(folder, "run.json") as folder:
-        owner, result, status, cause = claim(config, inputs, folder), None, "stopped", None
-        interrupt_on_signals()
-
-        def entry(status: str) -> Any:
-            run = run_entry(name, status, effective(config), result, {"folder": str(folder), "error": cause})
-            return replace(run, model=folder / "model") if status == "finished" else run
-
-        tracker = Tracker(owner, folder, entry("running"))
-        try:
-            for event in _single_events(config, output, folder, placement, owner, inputs, listener):
+        owner = claim(config, inputs, folder)
+        events = _single_events(config, request.output, folder, placement, owner, inputs, listener)
+        with TrackedRun(config, request.name, folder, owner).running() as tracked, closing(events):
+            for event in events:
                 listener.progress(event.done, event.tasks, {})
                 if isinstance(event, Report):
-                    result = event.results[0]
-                    tracker.update(PARENT, entry("running"))
-                    accuracy = result["metrics"]["last"]
-                    listener.say(
-                        f"[{event.done}/{event.tasks}] "
-                        + ("trained" if accuracy is None else f"test accuracy {accuracy:.2f}")
-                    )
-            status = "finished"
-        except Exception as error:
-            status, cause = "failed", explain(error)
-            raise
-        finally:
-            tracker.update(PARENT, entry(status))
-            tracking = tracker.close()
-    return Ending(result, 0, tracking)
+                    tracked.report(event.results[0])
+                    accuracy = event.results[0]["metrics"]["last"]
+                    outcome = "trained" if accuracy is None else f"test accuracy {accuracy:.2f}"
+                    listener.say(f"[{event.done}/{event.tasks}] {outcome}")
+    return Ending(tracked.result, 0, tracked.whereabouts)

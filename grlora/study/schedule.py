@@ -9,6 +9,7 @@ from grlora.cluster.allocation import Allocation
 from grlora.errors import ATTEMPTS
 from grlora.study.definition import WORKERS
 from grlora.study.entries import row_entry, study_entry
+from grlora.study.files import LOGS, PROGRESS
 from grlora.study.plan import Plan
 from grlora.study.retention import discard_unneeded
 from grlora.study.rows import Row, grouped
@@ -16,6 +17,7 @@ from grlora.study.selection import should_prune
 from grlora.tracking import PARENT, Tracker
 
 TABLE_SECONDS = 10
+PROGRESS_SECONDS = 5
 
 
 class Listener(Protocol):
@@ -57,7 +59,7 @@ class Schedule:
         self.running: dict[str, _Running] = {}
         self._ended, self._left = 0, 0.0
         self._losses: Counter[tuple[str, int]] = Counter()
-        self._clock = self._tables_due = time.monotonic()
+        self._began = self._clock = self._tables_due = self._progress_due = time.monotonic()
 
     def start_next(self, trial: str) -> dict[str, Any] | None:
         """The next job, as plain data, if one can start now."""
@@ -68,6 +70,8 @@ class Schedule:
         if not (free := [rows for rows in pending if rows[0].training not in busy]):
             return None
         running = self.running[trial] = _Running(free[0])
+        for row in running.rows:
+            row.log = f"{row.training}.log"
         self._set_status(running.rows, "running")
         self._left = len(pending) - 1 + self.plan.trainings_to_come()
         self._show()
@@ -78,6 +82,7 @@ class Schedule:
         return {
             "configs": [same[0].settings for same in grouped(rows, "run")],
             "folder": f"trials/{rows[0].training}",
+            "log": f"{LOGS}/{rows[0].training}",
             "owner": self.record.owner,
             "inputs": rows[0].inputs,
             "workers": rows[0].values.get(WORKERS, self.workers),
@@ -123,6 +128,8 @@ class Schedule:
         self._set_status(running.rows, status, error)
         total = self._ended + len(self.running) + round(self._left)
         self.listener.say(f"[{self._ended}/{total}] {status} {running.outcome()}")
+        if status == "failed":
+            self.listener.say(f"  Its log: {self.record.folder / LOGS}/{running.rows[0].log}")
         if time.monotonic() > self._tables_due:
             discard_unneeded(self.record)
             self.write_tables()
@@ -144,8 +151,12 @@ class Schedule:
 
     def _track(self, rows: list[Row]) -> None:
         for row in rows:
-            self.tracker.update(str(row.number), row_entry(row, row.status))
+            self.tracker.update(str(row.number), row_entry(self.record, row, row.status))
 
     def _show(self) -> None:
         shares = {each.label(): each.share for each in self.running.values()}
-        self.listener.progress(self._ended + sum(shares.values()), self._ended + len(shares) + self._left, shares)
+        done, total, now = self._ended + sum(shares.values()), self._ended + len(shares) + self._left, time.monotonic()
+        self.listener.progress(done, total, shares)
+        if now > self._progress_due:  # For `grlora status`.
+            self.record.folder.write_json(PROGRESS, {"done": done, "total": total, "seconds": now - self._began})
+            self._progress_due = now + PROGRESS_SECONDS

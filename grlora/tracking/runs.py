@@ -69,8 +69,8 @@ class Tracker:
     its runs, and a copy gets its own.
     """
 
-    def __init__(self, owner: str, folder: Folder, parent: Entry) -> None:
-        self.uri, self._owner, self._folder = tracking_uri(), owner, folder
+    def __init__(self, owner: str, folder: Folder, parent: Entry, uri: str | None = None) -> None:
+        self.uri, self._owner, self._folder = uri or tracking_uri(), owner, folder
         self._experiment = ""
         self._client: MlflowClient | None = None
         self._waiting = {PARENT: parent}
@@ -157,7 +157,7 @@ class Tracker:
         run = self._run(client, key, entry).info
         last_step = max((step for _, step, _ in entry.steps), default=0)
         logged, state = self._logged.get(run.run_id, _Logged()), _Logged(last_step, entry.status, entry.name)
-        if logged == state and key != PARENT:
+        if logged == state and key != PARENT and entry.status != "failed":  # It may have failed anew.
             return
         # With a fixed time, MLflow takes a step that is sent twice for the same one.
         metrics = [

@@ -103,7 +103,7 @@ def connect(uri: str) -> tuple[MlflowClient, Experiment]:
     client = MlflowClient(uri)
     if (experiment := client.get_experiment_by_name(name)) is None:
         # MLflow's own choice is a bare path, which it later reads as a URI.
-        folder = Path("mlruns", short_hash(name)).absolute().as_uri() if file else None
+        folder = (file.parent / "mlruns" / short_hash(name)).absolute().as_uri() if file else None
         experiment = client.get_experiment(client.create_experiment(name, folder, KIND))
     if experiment.lifecycle_stage == "deleted":
         raise InputError(
@@ -139,9 +139,8 @@ def _require_artifact_store(uri: str, experiment: Experiment) -> None:
         raise InputError(f"{where}, which cannot be read ({explain(error)}). Check your credentials for it.") from None
 
 
-def check_store() -> str | None:
+def check_store(uri: str) -> str | None:
     """Refuse a store that would never take the runs. Returns a remark if its server is only away."""
-    uri = tracking_uri()
     if urlsplit(uri).scheme in ("", "file") and uri != "databricks" and not os.environ.get("MLFLOW_ALLOW_FILE_STORE"):
         raise InputError(
             f"MLFLOW_TRACKING_URI={uri} is a file store, which MLflow no longer writes. "
