@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
+from grlora.config.text import setting_text
 from grlora.study.files import StudyFiles
-from grlora.text import setting_text
 
 KEEPS_IMAGES = " (keeps old images)"
 

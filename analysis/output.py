@@ -13,9 +13,9 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from grlora.config.text import csv_text, short_hash
 from grlora.store.folder import Folder
 from grlora.study.files import StudyFiles
-from grlora.text import csv_text, short_hash
 from grlora_analysis.data import Study, load
 from grlora_analysis.latex import latex_text
 from grlora_analysis.stats import Difference, Spread

@@ -4,9 +4,8 @@ import torch
 import torch.nn.functional as F
 from common import measure
 
-from grlora.config.schema import Align, Gms
 from grlora.heads import cosine_logits
-from grlora.heads.alignment import align
+from grlora.heads.alignment import Align, Gms, align
 from grlora.heads.statistics import RIDGE, ClassStatistics, summarise
 
 CLASSES, WIDTH, CPU = 200, 768, torch.device("cpu")

@@ -16,8 +16,8 @@ from grlora.loop.fit import epoch_batches
 from grlora.loop.meter import Meter
 from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.run import learn
-from grlora.machine import default_device
-from grlora.methods import Method, method_class
+from grlora.methods import Method
+from grlora.runtime.machine import default_device
 from grlora.store.folder import Folder
 
 
@@ -50,7 +50,7 @@ def results_of(configs: Sequence[Config], folder: str | Path) -> list[dict[str, 
 
 def at_second_task(config: Config, device: torch.device) -> tuple[Method, Task]:
     """A method that has learnt one task and begun the next, which has its projector and an old module."""
-    method, stream = method_class(config)(config, device), build_stream(config, device)
+    method, stream = config.parts["method"](config, device), build_stream(config, device)
     learn(method, stream[0], stream)
     method.begin_task(stream[1])
     return method, stream[1]

@@ -8,7 +8,7 @@ import transformers
 from common import at_second_task, fastest, given_settings, our_epoch, plain_epoch
 from torch.utils.flop_counter import FlopCounterMode
 
-from grlora.settings import resolve
+from grlora.plan import resolve
 
 CPU, BATCH = torch.device("cpu"), 8
 aten = torch.ops.aten

@@ -12,7 +12,7 @@ from common import PlainLora, at_second_task, fastest, given_settings, measure, 
 from PIL import Image
 from torchvision import datasets, transforms
 
-from grlora.settings import resolve
+from grlora.plan import resolve
 
 CLASSES, IMAGES, PLAIN_IMAGES = 10, 7680, 1920  # The plain epoch is shorter because it is slow.
 CUDA = torch.device("cuda:0")

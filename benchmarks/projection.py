@@ -6,15 +6,15 @@ from common import fastest, given_settings, our_epoch
 
 from grlora.data.stream import Task, build_stream
 from grlora.loop.run import learn
-from grlora.methods import Method, method_class
-from grlora.settings import resolve
+from grlora.methods import Method
+from grlora.plan import resolve
 
 CPU = torch.device("cpu")
 
 
 def at_last_task(settings: dict) -> tuple[Method, Task]:
     config = resolve("pmnist", settings)
-    method, stream = method_class(config)(config, CPU), build_stream(config, CPU)
+    method, stream = config.parts["method"](config, CPU), build_stream(config, CPU)
     for task in stream[:-1]:
         learn(method, task, stream)
     method.begin_task(stream[-1])

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from common import given_settings, measure, results_of
 
-from grlora.settings import resolve
+from grlora.plan import resolve
 
 
 def main() -> None:

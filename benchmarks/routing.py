@@ -5,7 +5,7 @@ import tempfile
 
 from common import given_settings, results_of
 
-from grlora.settings import resolve
+from grlora.plan import resolve
 
 STREAM = {"data.classes": 100, "data.tasks": 50, "data.train_per_class": 30, "data.val_per_class": None}
 STREAM |= {"data.test_per_class": 100, "lms.trains": "all", "train.epochs": 4, "train.batch_size": 20, "eval.every": 0}

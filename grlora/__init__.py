@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from grlora.errors import InputError
-from grlora.versions import VERSION
+from grlora.runtime.versions import VERSION
 
 if TYPE_CHECKING:
     from grlora.api import open_study, run_study, train

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from grlora.cluster.allocation import Placement
-from grlora.config.schema import flatten
+from grlora.config import flatten
 from grlora.errors import InputError
 from grlora.study.child import in_child
 from grlora.study.stored import Study

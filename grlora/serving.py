@@ -9,7 +9,7 @@ from grlora.saved.model import Predicted, load
 
 class Served:
     def __init__(self, path: str) -> None:
-        self.model = load(path)
+        self.model = load(path, trust_code=True)  # To load an MLflow model is to run the code in it already.
 
     def predict(self, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         """The column `image` holds files' bytes. Paths would let a server's clients read its files."""

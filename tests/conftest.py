@@ -11,10 +11,10 @@ import torch
 import yaml
 
 from grlora.cluster.allocation import Allocation
-from grlora.config import Config
 from grlora.errors import explain
 from grlora.loop import Report, run
 from grlora.loop.log import logged
+from grlora.plan import config_from
 from grlora.store.folder import Folder
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -102,14 +102,14 @@ def study(grlora, monkeypatch):
             if len(call.jobs) == call.limit:
                 raise KeyboardInterrupt
             call.jobs.append(job)
-            configs, folder = list(map(Config.from_flat, job["configs"])), Folder.at(output)
+            configs, folder = [config_from(each, job["sources"]) for each in job["configs"]], Folder.at(output)
             try:
                 for event in logged(run(configs, folder / job["folder"], torch.device("cpu")), folder, job["log"]):
                     if isinstance(event, Report):
                         schedule.report("trial", 0, json.loads(json.dumps(event.results)))
                     if not schedule.running:
                         break
-            except RuntimeError as error:
+            except Exception as error:
                 schedule.end("trial", "failed", explain(error))
 
     def call(content, output="out", status=0, limit=None, arguments=()):

@@ -73,7 +73,7 @@ class Reference:
         for step, (inputs, labels) in enumerate(batches):
             features = self.features(inputs, self.w + scale * (b + b_hat) @ (a + a_hat))
             loss = F.cross_entropy(logits(features, rows), labels - len(self.head))
-            if self.modules and config.lms.weight and config.method != "lora-drs":
+            if self.modules and config.method != "lora-drs" and config.lms.weight:
                 mismatched = self.features(
                     inputs, self.w + scale * b @ a + self.modules[old_modules.integers(len(self.modules))]
                 )

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, DIGITS, ROOT, result_of
+from helpers import ROOT
 from services import all_runs, ending, family, is_alive, wait_for
 
 import grlora
 from grlora.data.stream import build_stream
+from grlora.testing import CPU, DIGITS, result_of
 
 SMALL = DIGITS | {"method": "gpm", "data.validation": 0.3}
 IN_OWN_RAY = """
@@ -111,10 +112,10 @@ results = tune.Tuner(
     run_config=tune.RunConfig(storage_path=os.getcwd(), verbose=0),
 ).fit()
 assert not results.errors and not any(name.startswith("test_") for each in results for name in each.metrics)
-print(json.dumps([[list(each.metrics_dataframe["task"]), each.metrics["output"]] for each in results]))"""
+print(json.dumps([[each.metrics[name] for name in ("task", "training_iteration", "output")] for each in results]))"""
     output = in_own_ray(command, body).stdout
-    (stopped, _), (tasks, folder) = sorted(json.loads(output.splitlines()[-1]))
-    assert (stopped, tasks) == ([1], [1, 2, 3]) and result_of(folder)["environment"]["workers"] == 2
+    stopped, (*resumed, folder) = sorted(json.loads(output.splitlines()[-1]))
+    assert (stopped[:2], resumed) == ([1, 1], [3, 3]) and result_of(folder)["environment"]["workers"] == 2
 
 
 @pytest.mark.slow

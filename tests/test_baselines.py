@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_near, checkpoints, start, tiny, train
+from helpers import start, tiny
 
 from grlora.data.stream import Task
 from grlora.loop.run import learn
 from grlora.projectors.gpm import frozen_bases
+from grlora.testing import assert_near, checkpoints, train
 
 PERMUTED = {"data__stream": "permuted", "train__epochs": 1}
 
@@ -166,9 +167,9 @@ def test_frozen_takes_the_nearest_class_mean_of_timms_own_features(tmp_path):
 
 def test_sequential_lora_continues_one_update_of_its_rank():
     method, stream = after(tiny("sequential-lora", lora__rank=2, lora__alpha=6), 2)
-    change = (method.weights - method.backbone.pretrained)[:, 1:]
+    change = (method.weights["qkv"] - method.backbone.pretrained["qkv"])[:, 1:]
     method.begin_task(stream[2])
-    assert_near(method.branches.shared().dense(), change)
+    assert_near(method.lora.shared()["qkv"].dense(), change)
     assert set(torch.linalg.matrix_rank(change, rtol=1e-3).flatten().tolist()) == {2}
 
 
@@ -176,11 +177,13 @@ def test_inflora_changes_only_the_main_directions_outside_the_frozen_space():
     method, stream = after(tiny("inflora", lora__rank=3, projector__epsilon=0.8), 1)
     before, bases, covariances = (
         method.weights,
-        frozen_bases(method.memory),
+        frozen_bases(method.memory["qkv"]),
         method.covariances(stream[1], method.weights),
     )
     learn(method, stream[1], stream)
-    for change, basis, covariance in zip((method.weights - before)[:, 1:], bases, covariances, strict=True):
+    for change, basis, covariance in zip(
+        (method.weights["qkv"] - before["qkv"])[:, 1:], bases, covariances, strict=True
+    ):
         outside = torch.eye(len(basis)) - basis @ basis.T
         main = torch.linalg.eigh(outside @ covariance.float() @ outside).eigenvectors[:, -3:]
         assert change.norm() > 0

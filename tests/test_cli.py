@@ -6,14 +6,15 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import DIGITS, VIT, options, result_of, write_classes
+from helpers import VIT, options, write_classes
 
 from grlora.cluster.allocation import Allocation, Placement, allocate
 from grlora.config.files import load_preset, yaml_files
 from grlora.errors import InputError, redact
-from grlora.settings import resolve
+from grlora.plan import resolve
 from grlora.store.folder import Folder
 from grlora.store.lease import leased
+from grlora.testing import DIGITS, result_of
 from grlora.tracking import MlflowClient, tracking_uri
 
 SMALL = options(DIGITS | {"method": "irgp"})
@@ -90,6 +91,11 @@ def test_bad_input_exits_with_status_2_and_names_the_cause(arguments, message, g
         ("space: {train.lr: {low: 1, high: 0.1}}\nsearch: tpe\ntrials: 2", "low < high"),
         ("space: {lora.rank: [1]}\nsearch: tpe", "needs a budget"),
         ("set: {lora.rank: 1}\nspace: {lora.rank: [2]}", "both set and varied"),
+        ("search: GPSamper\ntrials: 2", "Did you mean 'GPSampler'"),
+        ("search: gird", "must be grid"),
+        ("search: gp\ntrials: 2\nsearch_options: {speed: 9}", "unexpected keyword argument 'speed'"),
+        ("prune: percentile", "missing 1 required"),
+        ("prune: true\nprune_options: {a: 1}", "need an Optuna pruner's name"),
         ("space: {lora.rank: [1, 2", "mine.yaml"),
         ("", "must hold keys"),
         (f"space: {{lora.rank: {list(range(1, 150))}, train.epochs: {list(range(1, 100))}}}", "limit is 10,000"),

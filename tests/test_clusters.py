@@ -3,13 +3,14 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import DIGITS, VIT, blocks, options, write_classes
+from helpers import EXAMPLES, VIT, blocks, install, options, write_classes
 from pyarrow import fs
 from services import (
     AWS,
@@ -26,6 +27,7 @@ from services import (
 
 from grlora import load
 from grlora.store.folder import Folder
+from grlora.testing import DIGITS
 
 pytestmark = pytest.mark.slow
 SMALL = options(DIGITS | {"method": "irgp"})
@@ -185,3 +187,19 @@ def test_the_slurm_recipe_waits_for_its_nodes_and_gloo_finds_its_interface(servi
     ending(job)
     driver = services.grlora("train", *SMALL, "--workers", 2, "--address", services.address, "--output", "out")
     assert "[3/3]" in ending(driver)
+
+
+def test_an_installed_wheel_sweeps_a_plug_in_on_two_nodes_that_cannot_see_its_file(services, command, workplace):
+    site = install("wheel", command)
+    Path("private").mkdir()
+    shutil.copy(EXAMPLES / "distil.py", "private")
+    write_classes(Path("photos"), ["a"], 2)
+    for _ in range(2):
+        services.node(1, prefix=with_own_mounts("mount -t tmpfs none private"), **site)
+    sweep = ["--set", "method=private/distil.py:Distil", "--set", "lora.rank=4", "--space", "distil.weight=0,10"]
+    arguments = ["study", "rank_sweep", *sweep, *options(VIT), "--seeds", 1, "--address", services.address]
+    output = ending(services.start(sys.executable, "site/bin/grlora", *arguments, "--output", "out", **site))
+    assert "Running up to 2" in output and pd.read_parquet("out/results.parquet")["distil.weight"].tolist() == [0, 10]
+    shutil.rmtree("private", ignore_errors=True)
+    assert "--trust-code" in command("site/bin/grlora", "predict", "out", "photos", status=2, **site).stderr
+    assert len(command("site/bin/grlora", "predict", "out", "photos", "--trust-code", **site).stdout.splitlines()) == 3

@@ -1,19 +1,31 @@
-"""What every method promises."""
+"""What every method, head, router and projector promises: `grlora.testing`, on the built-in ones and the examples."""
 
 import pytest
 import torch
-from helpers import CPU, EVERY_METHOD, assert_same_run, checkpoints, tiny, train, train_on_workers, without_timing
+from helpers import EVERY_METHOD, EXAMPLES, tiny
 from safetensors.torch import load_file
 
-from grlora import load
-from grlora.config import FIELDS
-from grlora.data.stream import build_stream
+from grlora import testing
 from grlora.errors import InputError
-from grlora.methods import method_class
-from grlora.settings import effective, reads, single_config
+from grlora.plan import single_config
+from grlora.plan.builtin import HEADS
+from grlora.plan.catalogue import builtin_settings
+from grlora.testing import assert_same_run, checkpoints, train, train_on_workers
 
+EVERY_SITE = ["value", "proj", "fc1", "fc2"]
 PLAIN = EVERY_METHOD | {
     "irgp-projector": tiny(projector__kind="irgp", augment__flip=True),
+    **{f"{name}-head": tiny(head__kind=name) for name in HEADS if name not in ("cosine", "fecam")},
+    "fecam-head": tiny("frozen", head__kind="fecam"),
+    "random-features": tiny("frozen", head__kind="ridge", ridge__features=200),
+    "joint-ridge": tiny("joint", head__kind="ridge", ridge__penalty=0.01),
+    "every-site": tiny(
+        lora__targets=EVERY_SITE, train__optimizer="adamw", train__weight_decay=0.1, train__warmup=0.2, train__lr=3e-4
+    ),
+    "every-site-irgp": tiny(lora__targets=EVERY_SITE, projector__kind="irgp", augment__rand_operations=1),
+    "own-head": tiny("lora-drs", head__kind=f"{EXAMPLES}/nearest_mean.py:NearestMean"),
+    "own-router": tiny(routing__kind=f"{EXAMPLES}/top_tasks.py:TopTasks"),
+    "own-projector": tiny(projector__kind=f"{EXAMPLES}/soft.py:Soft"),
     **{f"permuted-{name}": tiny(name, data__stream="permuted", model__name="mlp") for name in ("trgp", "er", "joint")},
 }
 CONFIGS = PLAIN | {
@@ -48,8 +60,9 @@ def on_two_workers(tmp_path_factory):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_it_learns(name, unbroken):
     config, result = CONFIGS[name], unbroken(name)[1]
-    needs_task = method_class(config).needs_task
-    if name in ("sequential-lora", "inflora"):  # Without alignment, a random backbone cannot tell tasks apart.
+    needs_task = config.parts["method"].needs_task
+    # Without alignment, or with all of B shared, a random backbone cannot tell tasks apart.
+    if name in ("sequential-lora", "inflora", "own-projector"):
         assert result["accuracy_matrix"][0][0] > 60 and result["metrics"]["last"] > 20
     else:
         assert result["metrics"]["last"] > (65 if needs_task and config.data.stream == "split" else 45)
@@ -58,11 +71,7 @@ def test_it_learns(name, unbroken):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_it_resumes_exactly(name, unbroken, tmp_path):
-    folder, result = unbroken(name)
-    train(CONFIGS[name], tmp_path, tasks=2)
-    assert without_timing(train(CONFIGS[name], tmp_path)) == without_timing(result)
-    for resumed, whole in zip(checkpoints(tmp_path), checkpoints(folder), strict=True):
-        assert all(torch.equal(resumed[key], whole[key]) for key in whole)
+    testing.assert_resumes_exactly(CONFIGS[name], unbroken(name)[0], tmp_path)
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -73,12 +82,7 @@ def test_two_workers_agree_with_one(name, unbroken, on_two_workers):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_its_saved_model_gives_the_evaluations_predictions_and_holds_no_image(name, unbroken):
     folder, result = unbroken(name)
-    model = load(folder / "model", "cpu")
-    for task, accuracy in zip(build_stream(CONFIGS[name], CPU), result["accuracy_matrix"][-1], strict=True):
-        predicted = model.predict(task.test.store.fetch(), task.index + 1 if model.method.needs_task else None)
-        truth = [task.class_names[label - task.first] for label in task.test.labels]
-        correct = sum(each.label == label for each, label in zip(predicted, truth, strict=True))
-        assert 100 * correct / len(truth) == pytest.approx(accuracy)
+    testing.assert_model_predicts_as_evaluated(CONFIGS[name], folder)
     saved = [tensor for file in (folder / "model").glob("*.safetensors") for tensor in load_file(file).values()]
     assert torch.uint8 not in {tensor.dtype for tensor in saved}
     buffer = sum(tensor.nbytes for key, tensor in checkpoints(folder)[-1].items() if key.startswith("buffer."))
@@ -88,19 +92,19 @@ def test_its_saved_model_gives_the_evaluations_predictions_and_holds_no_image(na
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_its_saved_model_answers_alone_as_in_company(name, unbroken):
-    model = load(unbroken(name)[0] / "model", "cpu")
-    images, task = build_stream(CONFIGS[name], CPU)[1].test.store.fetch()[:8], 2 if model.method.needs_task else None
-    together, alone = model.predict(images, task), [model.predict([image], task)[0] for image in images]
-    assert [each.label for each in alone] == [each.label for each in together]
-    assert [each.confidence for each in alone] == pytest.approx([each.confidence for each in together], abs=1e-4)
+def test_it_reads_what_it_declares(name):
+    testing.assert_reads_what_it_declares(CONFIGS[name])
 
 
 @pytest.mark.parametrize("name", EVERY_METHOD)
 def test_it_refuses_the_settings_that_it_does_not_read(name):
     config = EVERY_METHOD[name]
-    unread = FIELDS.keys() - reads(config)
+    unread = builtin_settings().keys() - config.reads
     assert unread
     for key in unread:
         with pytest.raises(InputError, match=f"{key} would have no effect"):
-            single_config("quick", effective(config) | {key: config.flat()[key]})
+            single_config("quick", config.effective() | {key: builtin_settings()[key].default})
+
+
+class TestTheExampleMethod(testing.Contract):
+    settings = {"method": f"{EXAMPLES}/distil.py:Distil", "distil.weight": 2}  # noqa: RUF012

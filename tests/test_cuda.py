@@ -3,23 +3,28 @@ import json
 import pandas as pd
 import pytest
 import torch
-from helpers import EVERY_METHOD, ROOT, VIT, assert_near, checkpoints, options, result_of, start, tiny, train
+from helpers import EVERY_METHOD, ROOT, VIT, options, start, tiny
 
 from grlora import load
 from grlora.errors import InputError
 from grlora.loop.fit import epoch_batches
 from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.run import learn
-from grlora.methods import method_class
-from grlora.settings import resolve
+from grlora.plan import resolve
+from grlora.testing import assert_near, checkpoints, result_of, train
 
 pytestmark = pytest.mark.cuda
 CUDA = torch.device("cuda:0")
+CONFIGS = EVERY_METHOD | {
+    "irgp-projector": tiny(projector__kind="irgp"),
+    "every-site": tiny(lora__targets=["key", "proj", "fc1", "fc2"], train__optimizer="adamw", train__weight_decay=0.1),
+    "rand-augment": tiny(augment__rand_operations=1),
+    "eva": tiny(model__name="eva02_tiny_patch14_224", model__image_size=14),
+    **{name: tiny(head__kind=name) for name in ("discriminant", "fecam", "ridge")},
+}
 
 
-@pytest.mark.parametrize(
-    "config", [*EVERY_METHOD.values(), tiny(projector__kind="irgp")], ids=[*EVERY_METHOD, "irgp-projector"]
-)
+@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 def test_full_precision_training_agrees_with_the_cpus(config, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     config = config.replace({"train.precision": "fp32"})
@@ -29,7 +34,7 @@ def test_full_precision_training_agrees_with_the_cpus(config, tmp_path, monkeypa
     )
     assert cuda["metrics"]["macs_backbone"] == cpu["metrics"]["macs_backbone"]
     images = list(torch.randint(256, (40, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)).numpy())
-    task = 2 if method_class(config).needs_task else None
+    task = 2 if config.parts["method"].needs_task else None
     there, here = (load(tmp_path / "cuda/model", device).predict(images, task) for device in ("cuda", "cpu"))
     assert [each.label for each in there] == [each.label for each in here]
 
@@ -62,7 +67,7 @@ def test_a_step_never_waits_for_the_device():
             optimizer.step(1.0)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert method.branches.b.any()
+    assert method.lora.sites["qkv"].b.any()
 
 
 @pytest.mark.slow

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import CPU, VIT, tiny, train
+from helpers import VIT, tiny
 from services import all_runs, mlflow_runs
 
 from grlora import load
 from grlora.data.stream import build_stream
 from grlora.errors import InputError
 from grlora.store.folder import Folder
+from grlora.testing import CPU, train
 
 SMALL = VIT | {"data.classes": 4, "data.tasks": 2, "data.validation": 0.3, "train.epochs": 1}
 GRID = {"set": SMALL, "space": {"lora.rank": [1, 2]}}

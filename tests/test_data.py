@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import CPU, assert_near, tiny, train, write_classes
+from helpers import tiny, write_classes
 from PIL import Image
 from torchvision.transforms import functional
 
@@ -17,7 +17,8 @@ from grlora.data.stream import build_stream
 from grlora.data.superclasses import SUPERCLASSES
 from grlora.data.views import NOISE_COLUMNS, Views, _random_extents
 from grlora.errors import InputError
-from grlora.settings import check, resolve
+from grlora.plan import check, resolve
+from grlora.testing import CPU, assert_near, train
 
 
 def photo(width, height, seed=0):
@@ -166,3 +167,11 @@ def test_the_papers_presets_run_on_small_trees_in_their_layouts(preset, tmp_path
             write_classes(tmp_path / "data" / part / split, ["n01", "n02", "n03", "n04"], 3, seed=len(part + split))
     result = train(resolve(preset, changes), tmp_path / "run")
     assert len(result["class_order"]) == (8 if preset == "mixture" else 4) and result["metrics"]["last"] >= 25
+
+
+def test_rand_augment_depends_on_an_images_own_noise_alone():
+    config, images = tiny(augment__rand_operations=2, augment__crop_scale=1), [photo(32, 32)] * 6
+    noise, state = torch.rand(6, NOISE_COLUMNS, generator=torch.Generator().manual_seed(0)), torch.get_rng_state()
+    views = viewed(config, images, noise)
+    assert len(views.unique(dim=0)) == 6 and torch.equal(viewed(config, images[:1], noise[4:5])[0], views[4])
+    assert torch.equal(torch.get_rng_state(), state) and torch.equal(viewed(config, images), viewed(tiny(), images))

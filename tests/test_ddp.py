@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, VIT, assert_same_run, options, tiny, train, train_on_workers
+from helpers import ROOT, VIT, options, tiny
 from services import all_runs
 
 from grlora import load
-from grlora.settings import resolve
+from grlora.plan import resolve
+from grlora.testing import assert_same_run, train, train_on_workers
 from grlora.tracking import tracking_uri
 
 # 26 images a task in batches of 5 leave one for the last, so some workers get none.

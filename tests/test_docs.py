@@ -7,17 +7,19 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from helpers import ROOT, VIT, blocks, options, result_of, write_classes
+import yaml
+from helpers import EXAMPLES, ROOT, VIT, blocks, options, write_classes
 
 from grlora import load
-from grlora.config.schema import settings_table
+from grlora.plan.catalogue import settings_table
 from grlora.study.definition import load_definition
+from grlora.testing import result_of
 from grlora.tracking import MlflowClient, tracking_uri
 
 
 def test_the_projector_example_runs_and_reads_its_setting(grlora):
-    Path("soft.py").write_text(blocks("extending.md", "python")[0])
-    arguments = blocks("extending.md", "sh")[0].split()[1:]
+    shutil.copy(EXAMPLES / "soft.py", "soft.py")
+    arguments = Path("soft.py").read_text().splitlines()[2].split()[1:]
     assert grlora(*arguments, *options(VIT), "--output", "half")[0] == 0
     assert grlora(*arguments[:-2], *options(VIT), "--output", "whole")[0] == 0
     half, whole = (result_of(name)["training"][1]["layers"]["recycled"] for name in ("half", "whole"))
@@ -48,6 +50,7 @@ def test_the_examples_of_own_data_and_models_run(grlora, capsys):
 def test_the_study_files_load(tmp_path):
     (tmp_path / "mine.yaml").write_text(blocks("studies.md", "yaml")[0])
     assert load_definition(str(tmp_path / "mine.yaml"), {}, {}, {}).trials == 40
+    assert load_definition(yaml.safe_load(blocks("studies.md", "yaml")[1]), {}, {}, {}).search == "GPSampler"
     assert all(load_definition(str(file), {}, {}, {}).variants for file in (ROOT / "benchmarks").glob("*.yaml"))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import pytest
-from helpers import DIGITS, VIT, options, result_of, train, without_timing
+from helpers import VIT, options
 from services import (
     assert_mlflow_mirrors,
     destroy,
@@ -23,7 +23,8 @@ from services import (
     with_own_mounts,
 )
 
-from grlora.settings import resolve
+from grlora.plan import resolve
+from grlora.testing import DIGITS, result_of, train, without_timing
 
 pytestmark = pytest.mark.slow
 SETTINGS = DIGITS | {"method": "irgp", "train.epochs": 150, "data.validation": 0.1}

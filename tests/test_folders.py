@@ -7,16 +7,17 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from helpers import CPU, FROZEN, OWN, class_counts, options, result_of, train, write_classes, write_digits, write_files
+from helpers import FROZEN, class_counts, options, write_classes, write_digits, write_files
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grlora import load
-from grlora.config.schema import Data
+from grlora.config.core import Data
 from grlora.data.sources import read_path
 from grlora.data.stream import build_stream
 from grlora.errors import InputError
-from grlora.settings import check, data_summary, resolve
+from grlora.plan import check, data_summary, resolve
+from grlora.testing import CPU, TINY_VIT, result_of, train
 
 
 def pets(*folders, count=2):
@@ -168,7 +169,7 @@ def test_tasks_without_validation_images_stay_out_of_the_validation_mean(workpla
     validation = train(resolve("folder", FROZEN | given), "run")["validation"]
     assert validation["accuracy_matrix"] == [[None], [None, 100]] and validation["metrics"]["last"] == 100
     with pytest.raises(InputError, match="validation images of every task"):
-        check(resolve("folder", OWN | given | {"train.schedule": "plateau"}))
+        check(resolve("folder", TINY_VIT | given | {"train.schedule": "plateau"}))
 
 
 @pytest.mark.parametrize("second", ["abcd", "abxy", "ABCD"])

@@ -12,11 +12,11 @@ import psutil
 import pytest
 from helpers import ROOT, write_files
 
-from grlora.config import FIELDS
 from grlora.config.files import parse_assignments, parse_axes
 from grlora.data.sources import read_path
 from grlora.errors import InputError
-from grlora.settings import single_config
+from grlora.plan import single_config
+from grlora.plan.catalogue import builtin_settings
 from grlora.study.definition import load_definition
 
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
@@ -95,7 +95,7 @@ def read_study_file(folder, draw):
 
 
 def read_arguments(folder, draw):
-    assignment = f"{draw.choice(list(FIELDS))}={mangled(draw.choice(VALUES), draw)}"
+    assignment = f"{draw.choice(list(builtin_settings()))}={mangled(draw.choice(VALUES), draw)}"
     if draw.random() < 0.5:
         single_config("quick", parse_assignments([draw.choice([assignment, mangled(assignment, draw)])]))
     else:

@@ -2,17 +2,18 @@ import copy
 
 import pytest
 import torch
-from helpers import CPU, assert_near, start, tiny
+from helpers import start, tiny
 from reference_gr_lora import Reference
 
-from grlora.backbones.low_rank import LowRank
-from grlora.backbones.vit import Backbone
+from grlora.adapters.branches import Branches
+from grlora.backbones.low_rank import LowRank, Update
+from grlora.heads import cosine_logits
 from grlora.loop.fit import epoch_batches
 from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.run import learn
-from grlora.methods.base import Head, Learned
-from grlora.methods.lora_branches import Branches
-from grlora.settings import resolve
+from grlora.methods.base import FittedHead, Learned
+from grlora.plan import resolve
+from grlora.testing import assert_near
 
 
 def whole(images):
@@ -49,7 +50,11 @@ def test_losses_gradients_weights_and_predictions_equal_the_reference(config, mo
         method.begin_task(task)
         batches = [batch[:2] for epoch in range(config.train.epochs) for batch in epoch_batches(method, task, epoch)]
         expected = reference.learn(
-            whole(task.train)[0], batches, method.branches.a, method.new_rows, copy.deepcopy(method.old_modules)
+            whole(task.train)[0],
+            batches,
+            method.lora.sites["qkv"].a,
+            method.new_rows,
+            copy.deepcopy(getattr(method, "old_modules", None)),
         )
         learn(method, task, stream)
 
@@ -57,11 +62,11 @@ def test_losses_gradients_weights_and_predictions_equal_the_reference(config, mo
         for found, (_, wanted) in zip(gradients, expected, strict=True):
             for name, gradient in found.items():
                 assert_near(gradient, wanted[name], 1e-2)
-        assert_near(method.weights[:, 1:] - reference.w0, reference.w - reference.w0, 1e-2)
-        assert torch.equal(method.weights[:, 0], method.backbone.pretrained[:, 0])
+        assert_near(method.weights["qkv"][:, 1:] - reference.w0, reference.w - reference.w0, 1e-2)
+        assert torch.equal(method.weights["qkv"][:, 0], method.backbone.pretrained["qkv"][:, 0])
         assert_near(method.head, reference.head, 1e-3)
         module = method.modules[-1]
-        assert_near(module.dense() if module else 0 * reference.w, reference.modules[-1], 1e-2)
+        assert_near(module["qkv"].dense() if module else 0 * reference.w, reference.modules[-1], 1e-2)
 
         images, labels = whole(task.train)
         own = reference.features(images[labels == task.first], reference.w + reference.modules[-1])
@@ -71,47 +76,10 @@ def test_losses_gradients_weights_and_predictions_equal_the_reference(config, mo
 
     images, head = whole(stream[1].test)[0], method.fit_head(config)
     (confidences, labels), modules = reference.predict(images, head["head"])
-    (prediction,) = method.predict(images, [Head(config, head)], None)
+    (prediction,) = method.predict(images, [FittedHead(config, head)], None)
     assert torch.equal(prediction.labels, labels)
     assert_near(prediction.confidences, confidences, 1e-3)
     assert config.method == "lora-drs" or torch.equal(prediction.modules, modules)
-
-
-@pytest.mark.parametrize(
-    ("name", "size", "targets"),
-    [
-        ("test_vit", 32, ["key", "value"]),
-        ("test_vit2", 32, ["query", "value"]),  # Average pooling, registers and layer scale.
-        ("test_vit3", 32, ["query", "key", "value"]),  # Attention pooling.
-        ("test_vit4", 32, ["key"]),
-        ("vit_small_patch14_dinov2", 28, ["key", "value"]),
-    ],
-)
-def test_the_adapted_vit_equals_timms_before_training_and_after_merging(name, size, targets):
-    backbone = Backbone(tiny(model__name=name, model__image_size=size, lora__targets=targets), CPU)
-    generator = torch.Generator().manual_seed(0)
-    images = torch.randn(3, 3, size, size, generator=generator)
-    tokens = backbone.embed(images)
-    assert_near(backbone.features(tokens, backbone.pretrained), backbone.model(images), 1e-5)
-
-    shape = (backbone.layers, len(targets), backbone.width, 4)
-    update = LowRank(torch.randn(shape, generator=generator), 0.1 * torch.randn(shape, generator=generator).mT)
-    merged = copy.deepcopy(backbone.model)
-    for block, changes in zip(merged.blocks, update.dense(), strict=True):
-        for target, change in zip(targets, changes, strict=True):
-            block.attn.qkv.weight.view(3, backbone.width, -1)[["query", "key", "value"].index(target)] += change
-    assert not torch.equal(merged(images), backbone.model(images))
-    assert_near(backbone.features(tokens, backbone.pretrained, update), merged(images), 1e-4)
-    assert_near(backbone.features(tokens, backbone.merged(backbone.pretrained, update)), merged(images), 1e-4)
-
-
-def test_pretrained_weights_equal_timms_at_another_image_size():
-    import timm
-
-    config = resolve("quick", {})
-    backbone, images = (Backbone(config, CPU), torch.randn(2, 3, 48, 48, generator=torch.Generator().manual_seed(0)))
-    theirs = timm.create_model(config.model.name, pretrained=True, img_size=48, num_classes=0).eval()
-    assert_near(backbone.features(backbone.embed(images), backbone.pretrained), theirs(images), 1e-5)
 
 
 @pytest.mark.parametrize("kind", ["drs", "gpm"])
@@ -121,7 +89,7 @@ def test_without_lms_the_shared_and_task_updates_sum_to_plain_loras(kind):
     learn(method, stream[0], stream)
     task, before = stream[1], method.weights
     method.begin_task(task)
-    a = (method.branches.a + method.branches.a_hat).detach().requires_grad_()
+    a = (method.lora.sites["qkv"].a + method.lora.sites["qkv"].a_hat).detach().requires_grad_()
     b = torch.zeros(a.mT.shape, requires_grad=True)
     plain = torch.optim.Adam(
         [{"params": [a, b], "lr": config.train.lr}, {"params": [method.new_rows], "lr": config.train.head_lr}]
@@ -130,13 +98,15 @@ def test_without_lms_the_shared_and_task_updates_sum_to_plain_loras(kind):
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(plain, len(batches))
     for inputs, labels in batches:
         plain.zero_grad()
-        loss = method.task_loss(method.backbone.features(method.backbone.embed(inputs), before, LowRank(b, a)), labels)
+        loss = method.task_loss(
+            method.backbone.features(method.backbone.embed(inputs), before, Update(qkv=LowRank(b, a))), labels
+        )
         (loss * len(labels) / config.train.batch_size).backward()
         plain.step()
         schedule.step()
 
     learn(method, task, stream)
-    shared, own = (method.weights - before)[:, 1:], method.modules[1].dense()
+    shared, own = (method.weights["qkv"] - before["qkv"])[:, 1:], method.modules[1]["qkv"].dense()
     assert min(shared.norm(), own.norm()) > 1e-3 * (b @ a).norm()
     assert_near(shared + own, b @ a, 5e-3)
 
@@ -147,7 +117,10 @@ def test_predictions_do_not_depend_on_the_batch(routing):
     method, stream = start(config)
     for task in stream:
         learn(method, task, stream)
-    heads, images = ([Head(config, method.fit_head(config))], torch.cat([whole(task.test)[0][:6] for task in stream]))
+    heads, images = (
+        [FittedHead(config, method.fit_head(config))],
+        torch.cat([whole(task.test)[0][:6] for task in stream]),
+    )
     (together,) = method.predict(images, heads, None)
     alone = [method.predict(image[None], heads, None)[0] for image in images]
     assert torch.equal(together.labels, torch.cat([each.labels for each in alone]))
@@ -161,15 +134,21 @@ def test_predictions_do_not_depend_on_the_batch(routing):
 def test_trainable_parameters_on_vit_b_are_the_papers(trains_a, rank, millions):
     import numpy as np
 
-    from grlora.backbones.pretrained import outline
+    from grlora.backbones.pretrained import weightless_model
     from grlora.projectors import Sharing
 
     config = resolve("cifar100", {"lora.rank": rank})
-    model = outline(config.model.name, 224)
+    model = weightless_model(config.model.name, 224)
     layers, width = len(model.blocks), model.embed_dim
     projector = torch.empty(layers, width, width)
     branches = Branches(
-        config, torch.empty(layers, 2, width, width), Sharing(projector, projector), True, np.random.default_rng(0)
+        config,
+        torch.empty(layers, 2, width, width),
+        rank,
+        1,
+        Sharing(projector, projector),
+        True,
+        np.random.default_rng(0),
     )
     learned = [*branches.learned(trains_a).values(), Learned(torch.empty(10, width), 0)]
     assert round(sum(each.tensor.numel() for each in learned) / 1e6, 2) == millions
@@ -177,9 +156,9 @@ def test_trainable_parameters_on_vit_b_are_the_papers(trains_a, rank, millions):
 
 def test_vit_b_counts_the_papers_macs():
     from grlora.backbones.macs import count_macs
-    from grlora.backbones.pretrained import outline
+    from grlora.backbones.pretrained import weightless_model
 
-    model = outline("vit_base_patch16_224.augreg_in21k", 224)
+    model = weightless_model("vit_base_patch16_224.augreg_in21k", 224)
     assert round(count_macs(lambda: model(torch.empty(1, 3, 224, 224, device="meta"))) / 1e9, 2) == 16.86
 
 
@@ -188,8 +167,8 @@ def test_under_gpm_the_shared_weight_keeps_its_response_to_frozen_inputs():
     learn(method, stream[0], stream)
     before = method.weights
     learn(method, stream[1], stream)
-    for layer, change in enumerate(method.weights - before):
-        assert (change @ method.memory[0][str(layer)]).norm() < 1e-3 * change.norm()
+    for layer, change in enumerate(method.weights["qkv"] - before["qkv"]):
+        assert (change @ method.memory["qkv"][0][str(layer)]).norm() < 1e-3 * change.norm()
 
 
 def test_lms_sends_no_gradient_into_the_scale_matrix():
@@ -212,8 +191,8 @@ def test_merging_a_relaxed_task_leaves_its_outputs_unchanged():
     learn(method, stream[0], stream)
     before, tokens = method.weights, method.backbone.embed(whole(stream[1].test)[0])
     facts = learn(method, stream[1], stream)
-    assert sum(facts["layers"]["relaxed"]) > 0 and method.branches.relaxed().dense().norm() > 0
-    trained = method.backbone.infer(tokens, before, method.branches.whole() + method.branches.relaxed())
+    assert sum(facts["layers"]["relaxed"]) > 0 and method.lora.sites["qkv"].relaxed().dense().norm() > 0
+    trained = method.backbone.infer(tokens, before, method.lora.whole() + method.lora.relaxed())
     assert_near(method.backbone.infer(tokens, method.weights, method.modules[1]), trained, 1e-5)
 
 
@@ -224,14 +203,14 @@ def test_a_shortlist_of_everything_has_exhaustive_routings_features_and_modules(
     for task in stream:
         learn(method, task, stream)
     tokens = method.backbone.embed(whole(stream[1].test)[0])
-    listed, everything = method._shortlisted(tokens, config.routing), method._exhaustive(tokens)
+    listed, everything = method._shortlisted(tokens, config), method._exhaustive(tokens)
     assert_near(listed.features[listed.rows], everything.features[everything.rows], 1e-5)
-    assert torch.equal(listed.decide(method.head)[2], everything.decide(method.head)[2])
+    assert torch.equal(*(each.decide(cosine_logits(each.features, method.head))[2] for each in (listed, everything)))
 
 
 def test_single_lora_shares_nothing():
     method, stream = start(tiny("single-lora"))
     for task in stream:
         learn(method, task, stream)
-    assert torch.equal(method.weights, method.backbone.pretrained)
-    assert all(module.dense().norm() > 0 for module in method.modules)
+    assert torch.equal(method.weights["qkv"], method.backbone.pretrained["qkv"])
+    assert all(module["qkv"].dense().norm() > 0 for module in method.modules)

@@ -3,14 +3,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, assert_near
+from helpers import tiny
 from reference_gr_lora import logits
 from sklearn.covariance import shrunk_covariance
 
-from grlora.config.schema import Align, Gms, Routing
-from grlora.heads.alignment import align, draw_mismatched, draw_own
-from grlora.heads.routing import Discriminant
+from grlora.heads.alignment import Align, Gms, align, draw_mismatched, draw_own
+from grlora.heads.routing import Shortlist
 from grlora.heads.statistics import ClassStatistics, summarise
+from grlora.testing import CPU, assert_near
 
 WIDTH, TASKS = 6, [range(0, 2), range(2, 5), range(5, 6)]
 COUNTS = [40, 3, 1, 12, 5, 9]  # More images than dimensions, fewer, and one.
@@ -94,6 +94,5 @@ def test_the_shortlist_takes_the_tasks_of_the_nearest_classes_by_mahalanobis_dis
     distances = (offsets @ precision * offsets).sum(2)
     nearest = torch.stack([distances[:, classes].amin(1) for classes in TASKS], 1)
     expected = ((nearest - nearest.amin(1, keepdim=True)) / 2 <= 4) & (nearest < nearest.amax(1, keepdim=True))
-    discriminant = Discriminant(statistics)
-    tried = discriminant.shortlist(discriminant.class_scores(features), Routing(candidates=2, margin=4))
+    tried = Shortlist(tiny(routing__candidates=2, routing__margin=4)).choose(features, statistics)
     assert torch.equal(tried, expected) and set(tried.sum(1).tolist()) == {1, 2}

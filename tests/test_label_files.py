@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import class_counts, write_classes, write_files
 
-from grlora.config.schema import Data
+from grlora.config.core import Data
 from grlora.data.sources import read_path
 from grlora.errors import InputError
 

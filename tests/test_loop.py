@@ -5,10 +5,10 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import CPU, assert_near, checkpoints, result_of, start, tiny, train, without_timing
+from helpers import start, tiny
 
 from grlora import load
-from grlora.config.schema import Train
+from grlora.config.core import Train
 from grlora.data.images import PixelStore
 from grlora.data.stream import build_stream
 from grlora.errors import DivergedError, InputError
@@ -17,9 +17,10 @@ from grlora.loop.fit import epoch_batches, rate_factor
 from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.run import learn
 from grlora.methods.base import Learned
-from grlora.methods.gr_lora import GrLora
-from grlora.settings import resolve
+from grlora.methods.vit.gr_lora import GrLora
+from grlora.plan import resolve
 from grlora.store.folder import Folder
+from grlora.testing import CPU, assert_near, checkpoints, result_of, train, without_timing
 
 
 def test_no_image_of_an_old_task_is_used_for_training(tmp_path, monkeypatch):

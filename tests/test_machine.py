@@ -8,12 +8,13 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from helpers import DIGITS, ROOT, VIT, options, result_of, write_digits
+from helpers import ROOT, VIT, options, write_digits
 from services import ending, with_own_mounts
 
-from grlora import machine
 from grlora.cluster.allocation import Allocation, Placement, allocate
 from grlora.cluster.session import bypass_proxies
+from grlora.runtime import machine
+from grlora.testing import DIGITS, result_of
 
 SMALL = options(DIGITS | {"method": "gpm", "train.epochs": 1})
 LAPTOP = [{"CPU": 8.0}]
@@ -45,7 +46,7 @@ def test_a_run_takes_the_threads_that_are_asked_for(grlora):
 )
 def test_a_containers_quota_limits_trials_and_threads(quota, services):
     inside = with_own_mounts(f"mount -t tmpfs none /sys/fs/cgroup && (cd /sys/fs/cgroup && {quota})")
-    script = "from grlora.cluster.allocation import *; from grlora.machine import *; limit_threads()\n"
+    script = "from grlora.cluster.allocation import *; from grlora.runtime.machine import *; limit_threads()\n"
     script += "print(local_nodes(1)[0]['CPU'], torch.get_num_threads())"
     assert ending(services.start(*inside, sys.executable, "-c", script)) == "1 1\n"
 

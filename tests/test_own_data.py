@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import CPU, OWN, options, tiny, train, write_classes
+from helpers import options, tiny, write_classes
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from services import free_port, mlflow_runs
@@ -23,7 +23,8 @@ from grlora.backbones.pretrained import load_vit
 from grlora.data.sources import read_path
 from grlora.data.stream import build_stream
 from grlora.errors import InputError
-from grlora.settings import check, resolve
+from grlora.plan import check, resolve
+from grlora.testing import CPU, TINY_VIT, train
 
 NAMES = ["a, b", "cat", "ünï", "猫"]
 
@@ -39,7 +40,9 @@ def test_every_unreadable_image_is_named_before_training(images, grlora):
     broken = {"cut.JPG": whole.getvalue()[:-3000], "empty.png": b"", "phone.HEIC": b"ftypheic"}
     for name, content in broken.items():
         Path("images/cat", name).write_bytes(content)
-    status, _, errors = grlora("study", "rank_sweep", "--preset", "folder", *options(OWN | {"data.path": "images"}))
+    status, _, errors = grlora(
+        "study", "rank_sweep", "--preset", "folder", *options(TINY_VIT | {"data.path": "images"})
+    )
     assert status == 2 and all(name in errors for name in broken) and not Path("runs").exists()
 
 
@@ -56,7 +59,7 @@ def test_very_unbalanced_classes_are_all_learnt(workplace):
     for name, count in {"many": 150, "few": 3, "some": 12, "one": 1}.items():
         write_classes(Path("images"), [name], count, seed=count)
     tasks = [["many", "few"], ["some", "one"]]
-    result = train(resolve("folder", OWN | {"data.path": "images", "data.task_classes": tasks}), "run")
+    result = train(resolve("folder", TINY_VIT | {"data.path": "images", "data.task_classes": tasks}), "run")
     assert result["metrics"]["last"] == 100
     assert [each.label for each in load("run").predict(["images/few/0.png", "images/one/0.png"])] == ["few", "one"]
 
@@ -71,8 +74,15 @@ def test_a_single_array_is_one_image_and_transparency_is_white(tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [OWN, OWN | {"projector.kind": "irgp"}, OWN | {"method": "slca"}, {"method": "trgp", "train.epochs": 2}],
-    ids=["gr-lora", "irgp-projector", "slca", "trgp"],
+    [
+        TINY_VIT,
+        TINY_VIT | {"projector.kind": "irgp"},
+        TINY_VIT | {"method": "slca"},
+        TINY_VIT | {"head.kind": "ridge", "ridge.features": 50},
+        TINY_VIT | {"method": "frozen"},
+        {"method": "trgp", "train.epochs": 2},
+    ],
+    ids=["gr-lora", "irgp-projector", "slca", "ridge", "frozen", "trgp"],
 )
 def test_learning_more_classes_equals_an_unbroken_run(settings, grlora):
     tasks = [["a", "b"], ["c", "d"], ["e"], ["f", "g"]]
@@ -92,13 +102,14 @@ def test_learning_more_classes_equals_an_unbroken_run(settings, grlora):
 
 
 def test_learn_refuses_what_it_cannot_do(images, grlora):
-    train(resolve("folder", OWN | {"data.path": "images"}), "run")
+    train(resolve("folder", TINY_VIT | {"data.path": "images"}), "run")
     train(tiny("er"), "replay")
     write_classes(Path("new"), ["cat", "dog"], 5)
     write_classes(Path("fine"), ["dog"], 5)
     description = json.loads(Path("run/model/model.json").read_text())
     shutil.copytree("run/model", "custom")
     description["config"]["projector.kind"] = "code.py:Mine"
+    del description["sha256"]  # As in format 1, which holds no code.
     Path("custom/model.json").write_text(json.dumps(description))
     for arguments, message in [
         ("run --data new --output out", "already has 'cat'"),
@@ -116,7 +127,7 @@ def test_local_weights_need_no_network_and_others_are_refused(images, command):
     weights = load_vit(tiny().model).state_dict()
     save_file(weights, "mine.safetensors")
     save_file({name: 2 * tensor for name, tensor in weights.items()}, "other.safetensors")
-    train(resolve("folder", OWN | {"data.path": "images", "model.weights": "mine.safetensors"}), "run")
+    train(resolve("folder", TINY_VIT | {"data.path": "images", "model.weights": "mine.safetensors"}), "run")
     Path("mine.safetensors").rename("moved.safetensors")
     done = command("-m", "grlora", "predict", "run", "images", "--weights", "moved.safetensors", HF_HUB_OFFLINE="1")
     lines, model = list(csv.DictReader(io.StringIO(done.stdout))), load("run", weights="moved.safetensors")
@@ -137,7 +148,7 @@ def test_missing_weights_and_credentials_in_settings_are_refused(command):
 
 @pytest.mark.slow
 def test_a_studys_winner_is_an_mlflow_model_without_a_pickle(images, services, command):
-    settings = options(OWN | {"data.path": "images"})
+    settings = options(TINY_VIT | {"data.path": "images"})
     command("-m", "grlora", "study", "rank_sweep", "--preset", "folder", *settings, "--seeds", 1, "--output", "out")
     client, parent, _ = mlflow_runs()
     uri, files = f"runs:/{parent.info.run_id}/model", sorted(Path("images").glob("*/0.png"))

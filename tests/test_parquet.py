@@ -10,15 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import FROZEN, class_counts, picture, train, write_files
+from helpers import FROZEN, class_counts, picture, write_files
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grlora.config.schema import Data
+from grlora.config.core import Data
 from grlora.data.catalog import Spilled
 from grlora.data.sources import read_path
 from grlora.errors import InputError
-from grlora.settings import check, resolve
+from grlora.plan import check, resolve
+from grlora.testing import train
 
 PETS = ["cat", "dog", "owl"]
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import CPU, FROZEN, assert_near, options, train, write_digits
+from helpers import FROZEN, options, write_digits
 from PIL import Image, ImageOps
 
 from grlora import load
@@ -17,7 +17,8 @@ from grlora.data.decode import collate, decode
 from grlora.data.pictures import read_picture
 from grlora.data.views import NOISE_COLUMNS, Views
 from grlora.errors import InputError
-from grlora.settings import check, resolve
+from grlora.plan import check, resolve
+from grlora.testing import CPU, assert_near, train
 
 GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
 

@@ -7,11 +7,12 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import yaml
-from helpers import ROOT, result_of, write_classes
+from helpers import ROOT, write_classes
 from services import assert_mlflow_mirrors
 
 from grlora import load
 from grlora.errors import InputError
+from grlora.testing import result_of
 
 ARCHIVES = sorted((ROOT / "tests/released").glob("*.zip"))
 

@@ -4,16 +4,19 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pytest
 import yaml
-from helpers import DIGITS, VIT, options, result_of, without_timing
+from helpers import VIT, options
 from services import all_runs, free_port
 
 from grlora import load
 from grlora.data import sources
 from grlora.data.catalog import Catalog, Samples
-from grlora.methods import SMALL_NET_METHODS
+from grlora.plan.builtin import SMALL_NET_METHODS
 from grlora.study.selection import rungs
+from grlora.testing import DIGITS, result_of, without_timing
 
 SMALL = DIGITS | {"method": "irgp", "data.classes": 10, "data.tasks": 4, "data.validation": 0.3, "train.epochs": 2}
 SEARCH = {
@@ -198,3 +201,22 @@ def test_a_study_is_not_extended_with_workers_that_would_change_its_results(stud
     assert study(content | {"seeds": [1993, 1]}, status=2, arguments=["--workers", 2]).equals(before)
     assert "Continue with --workers 1" in study.errors
     assert study(content, arguments=["--workers", 2]).equals(before)  # With nothing to train, nothing can differ.
+
+
+@pytest.mark.parametrize(
+    ("search", "prune", "prune_options"),
+    [("GPSampler", "MedianPruner", {"n_startup_trials": 2}), ("qmc", "SuccessiveHalving", {"min_resource": 2})],
+)
+def test_a_study_can_name_optunas_samplers_and_pruners(search, prune, prune_options, study):
+    content = SEARCH | {"search": search, "prune": prune, "prune_options": prune_options, "trials": 9}
+    content |= {"space": {"train.lr": {"low": 1e-4, "high": 0.1, "log": True}}, "confirm": {"top": 1, "seeds": [1]}}
+    content |= {"search_options": {"n_startup_trials": 3}} if search == "GPSampler" else {}
+    study(content, status=130, limit=7)
+    rows = study(content).query("stage == 'search'")
+    pruned, finished = (rows[rows["status"] == status] for status in ("pruned", "finished"))
+    assert rows["train.lr"].nunique() == 9 and len(pruned) and pruned["tasks_done"].min() >= 2
+    assert pruned["train.lr"].median() < finished["train.lr"].median()
+    if search == "qmc":  # After its random first trial, Sobol's sequence halves the range.
+        assert np.log10(rows["train.lr"][1:4]).tolist() == pytest.approx([-4, -2.5, -1.75])
+    else:
+        assert rows["train.lr"][3:].median() > 0.01

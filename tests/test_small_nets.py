@@ -1,16 +1,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_near, start, tiny, train
+from helpers import start, tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grlora import subspace
 from grlora.backbones.small_nets import Layer, build_body, layers_of
 from grlora.loop.fit import epoch_batches
 from grlora.loop.run import learn
+from grlora.projectors import subspace
 from grlora.projectors.constraint import Constraint
 from grlora.projectors.relaxation import Relaxation
+from grlora.testing import assert_near, train
 
 PERMUTED = {"data__stream": "permuted", "train__epochs": 3}
 

@@ -6,12 +6,13 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import yaml
-from helpers import DIGITS, FROZEN, VIT, write_digits
+from helpers import FROZEN, VIT, write_digits
 from services import mlflow_runs
 
 from grlora.config.files import load_preset
 from grlora.store.folder import Folder
 from grlora.store.lease import leased
+from grlora.testing import DIGITS
 
 SMALL = DIGITS | {"method": "gpm"}
 GRID = {"set": SMALL, "space": {"train.lr": [0.01, 0.02]}}

@@ -1,12 +1,10 @@
 """Whole studies, from their scripts, on real Ray and MLflow."""
 
-import shutil
-import subprocess
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import ROOT, VIT, options
+from helpers import ROOT, VIT, install, options
 from services import mlflow_runs
 
 TINY = {key: value for key, value in VIT.items() if key not in ("data.tasks", "data.train_per_class", "model.name")}
@@ -77,18 +75,7 @@ def test_each_study_runs_in_a_tiny_form(name, arguments, rows, files, command):
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_package_holds_the_studies_and_runs_one(origin, command, workplace):
-    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "build", "runs", "ml*", "*.egg-info"))
-    if origin == "wheel":
-        command("-m", "pip", "wheel", "--quiet", "--no-deps", "./source")
-        (package,) = Path().glob("*.whl")
-    else:
-        identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
-        for arguments in (["init"], ["add", "."], [*identity, "commit", "--message=all"]):
-            subprocess.run(["git", "-C", "source", *arguments], check=True, capture_output=True)
-        package = f"git+{(workplace / 'source').as_uri()}"
-    command("-m", "pip", "install", "--quiet", "--no-deps", "--target", "site", package)
-    shutil.rmtree("source")
-    site = {"PYTHONPATH": str(workplace / "site")}
+    site = install(origin, command)
     assert str(workplace) in command("-c", "import grlora_search_spaces as s; print(s.__file__)", **site).stdout
     command("site/bin/grlora", "study", "rank_sweep", *options(VIT), "--seeds", 1, "--output", "out", **site)
     assert "lora.rank" in command("site/grlora_analysis/sensitivity.py", "out", **site).stdout

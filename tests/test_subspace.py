@@ -3,7 +3,7 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from grlora import subspace
+from grlora.projectors import subspace
 
 seeds, shares, zetas = st.integers(0, 10**6), st.floats(0.3, 1.0), st.floats(0.1, 0.99)
 

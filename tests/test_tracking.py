@@ -9,11 +9,13 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from helpers import DIGITS, options
+from helpers import options
 from services import all_runs
 
 from grlora.errors import InputError
-from grlora.tracking import MlflowClient, tracking_uri
+from grlora.store.folder import Folder
+from grlora.testing import DIGITS
+from grlora.tracking import Entry, MlflowClient, Tracker, tracking_uri
 from grlora.tracking.store import experiment_name
 
 SMALL = DIGITS | {"method": "gpm", "train.epochs": 1}
@@ -144,3 +146,10 @@ def test_a_copied_study_gets_runs_of_its_own_and_a_moved_one_keeps_its_runs(stud
     found = rates_by_folder()
     assert sorted(rate for rates in found.values() for rate in rates) == [0.01, 0.01, 0.02, 0.02, 0.03, 0.04, 0.05]
     assert found["moved"] == [0.01, 0.02, 0.04]
+
+
+def test_a_param_that_an_earlier_release_spelt_otherwise_stays(workplace):
+    for kind in ("/home/me/soft.py:Soft", "soft.py:Soft"):
+        tracker = Tracker("owner", Folder.at("run"), Entry("run", "finished", {"projector.kind": kind}))
+        assert "not up to date" not in tracker.close()
+    assert [run.data.params for run in all_runs()] == [{"projector.kind": "/home/me/soft.py:Soft"}]

@@ -3,26 +3,41 @@
 import hashlib
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from grlora.config.schema import Model
+from grlora.backbones.block import site_modules
+from grlora.config.core import Model
 from grlora.errors import InputError, unknown
 from grlora.store.cache import local_path
 
 
+def _is_plain(block: Any) -> bool:
+    """Whether `run_block` computes what the block itself does."""
+    attention = getattr(block, "attn", None)
+    kinds = type(block).__name__, type(attention).__name__
+    if kinds not in (("Block", "Attention"), ("EvaBlock", "EvaAttention")) or getattr(attention, "gate", None):
+        return False
+    layers = site_modules(block, "qkv")
+    return bool(sum(layer.out_features for layer in layers) == 3 * layers[0].in_features)
+
+
+def require_plain_mlp(model: Any, name: str) -> None:
+    if (kind := type(model.blocks[0].mlp).__name__) != "Mlp":
+        raise InputError(f"{name} has a gated MLP ({kind}), so lora.targets cannot hold fc1 or fc2.")
+
+
 @cache
-def outline(name: str, image_size: int) -> Any:
+def weightless_model(name: str, image_size: int) -> Any:
     """The model without weights, if it is one that we can adapt."""
     import timm
-    from timm.models import vision_transformer as vit
 
     if ":" in name or not timm.is_model(name):
         raise unknown("backbone in model.name:", name, timm.list_models("vit_[tsb]*_patch16_224", pretrained=True))
-    refusal = f"model.name={name} cannot be adapted: LoRA here needs a plain timm ViT, such as vit_base_patch16_224"
+    refusal = f"model.name={name} cannot be adapted: it must be a plain timm ViT or EVA, such as vit_base_patch16_224"
     try:
         with torch.device("meta"):
             model = timm.create_model(name, img_size=image_size, num_classes=0)
@@ -30,13 +45,10 @@ def outline(name: str, image_size: int) -> Any:
         raise InputError(f"{refusal}.") from None
     except RuntimeError as error:
         raise InputError(f"model.name={name}: {error}") from None
-    if type(model) is not vit.VisionTransformer:
+    if type(model).__name__ not in ("VisionTransformer", "VisionTransformerDistilled", "Eva"):
         raise InputError(f"{refusal}, not a {type(model).__name__}.")
-    block: Any
-    for block in model.blocks:
-        is_plain = type(block) is vit.Block and type(block.attn) is vit.Attention
-        if not is_plain or getattr(block.attn, "gate", None) or block.attn.qkv.out_features != 3 * model.embed_dim:
-            raise InputError(f"{refusal}, and its blocks are of another kind.")
+    if getattr(model, "rope_mixed", False) or not all(map(_is_plain, cast(Any, model.blocks))):
+        raise InputError(f"{refusal}, and its blocks are of another kind.")
     patch = getattr(model.patch_embed, "patch_size", (1,))[0]
     if image_size % patch:
         raise InputError(f"model.image_size={image_size} must be a multiple of {name}'s patch size, {patch}.")
@@ -65,7 +77,7 @@ def weights_file(settings: Model) -> Path | None:
         if not (file := local_path(settings.weights)).is_file():
             raise InputError(f"model.weights={settings.weights} is not a file. Give a safetensors file.")
         return file
-    repository = outline(settings.name, settings.image_size).pretrained_cfg.get("hf_hub_id")
+    repository = weightless_model(settings.name, settings.image_size).pretrained_cfg.get("hf_hub_id")
     if not repository:
         raise InputError(f"timm has no pre-trained weights for {settings.name}. Set model.weights.")
     if isinstance(cached := try_to_load_from_cache(repository, "model.safetensors"), str):
@@ -110,6 +122,6 @@ def _load(name: str, image_size: int, file: Path | None, digest: str) -> Any:
 
 def load_vit(settings: Model) -> Any:
     """The frozen model on the CPU. It is shared by the runs in a process, so nothing may change it."""
-    outline(settings.name, settings.image_size)
+    weightless_model(settings.name, settings.image_size)
     model = _load(settings.name, settings.image_size, weights_file(settings), weights_digest(settings))
     return model.eval().requires_grad_(False)

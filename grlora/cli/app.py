@@ -25,6 +25,7 @@ Sources = Annotated[list[str], Argument(metavar="STUDY...", help="Study folders,
 Destination = Annotated[str | None, Option(metavar="DIR", help="The default is the study's folder, or else ./report.")]
 
 ModelFolder = Annotated[str, Argument(metavar="MODEL", help="A run's or a study's model folder.")]
+TrustCode = Annotated[bool, Option("--trust-code", help="Run the plug-in code that the model holds.")]
 Weights = Annotated[str | None, Option(metavar="FILE", help="A local copy of the backbone's weights.")]
 
 
@@ -137,6 +138,7 @@ def learn(
     assignments: Assignments = None,
     weights: Weights = None,
     threads: Threads = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Add classes to a saved model, without its old images."""
     from grlora.config.files import parse_assignments
@@ -144,7 +146,7 @@ def learn(
     changes = parse_assignments(assignments or []) | {"data.path": data}
     from grlora.cli.learning import learn_classes
 
-    learn_classes(model, changes | ({"model.weights": weights} if weights else {}), output, threads)
+    learn_classes(model, changes | ({"model.weights": weights} if weights else {}), output, threads, trust_code)
 
 
 @app.command()
@@ -155,6 +157,7 @@ def predict(
     weights: Weights = None,
     assignments: Assignments = None,
     threads: Threads = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Print path, label and confidence as CSV."""
     from grlora.config.files import parse_assignments
@@ -162,7 +165,7 @@ def predict(
     changes = parse_assignments(assignments or [])
     from grlora.cli.predicting import print_predictions
 
-    print_predictions(model, paths, task, weights, changes, threads)
+    print_predictions(model, paths, task, weights, changes, threads, trust_code)
 
 
 @app.command()
@@ -180,7 +183,7 @@ def data(
 @app.command()
 def settings() -> None:
     """List every setting, as Markdown."""
-    from grlora.config.schema import settings_table
+    from grlora.plan.catalogue import settings_table
 
     print(settings_table())
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from grlora.cli.display import show_table
-from grlora.config import Config
+from grlora.config.core import Data
+from grlora.config.section import validated
 from grlora.data.pictures import require_readable
 from grlora.data.sources import catalogs
 from grlora.data.summary import SPLIT_TITLES, summary
@@ -19,7 +20,7 @@ def show_data(path: str, settings: dict[str, Any]) -> None:
     if other := [key for key in settings if key not in READING_KEYS]:
         raise InputError(f"{other[0]} does not change how files are read. These do: {', '.join(READING_KEYS)}.")
     location = path if "://" in path else os.path.expanduser(path)  # noqa: PTH111
-    data = Config.from_flat(settings | {"data.source": "folder", "data.path": location}).data
+    data = validated(Data, settings | {"data.source": "folder", "data.path": location})
     (catalog,) = catalogs(data)
     account, splits = catalog.account, catalog.splits
     print(f"{summary([catalog])}\n\nRead as {account.layout}.")

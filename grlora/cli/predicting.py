@@ -9,12 +9,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import track
 
+from grlora.config.text import csv_text
 from grlora.data.pictures import UnreadableError
 from grlora.data.tree import Tree, is_image
 from grlora.errors import InputError, listed
-from grlora.machine import limit_threads
+from grlora.runtime.machine import limit_threads
 from grlora.saved.model import load
-from grlora.text import csv_text
 
 
 def _images_at(path: Path) -> list[Path]:
@@ -28,7 +28,13 @@ def _images_at(path: Path) -> list[Path]:
 
 
 def print_predictions(
-    model: str, paths: list[Path], task: int | None, weights: str | None, settings: dict[str, Any], threads: int | None
+    model: str,
+    paths: list[Path],
+    task: int | None,
+    weights: str | None,
+    settings: dict[str, Any],
+    threads: int | None,
+    trust_code: bool,
 ) -> None:
     """Exits with status 1, after predicting the rest, if an image cannot be read."""
     if other := [key for key in settings if key != "data.pixel_max"]:
@@ -40,7 +46,7 @@ def print_predictions(
         files += found
     limit_threads(threads)
     warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
-    loaded = load(model, weights=weights, pixel_max=settings.get("data.pixel_max"))
+    loaded = load(model, weights=weights, pixel_max=settings.get("data.pixel_max"), trust_code=trust_code)
     console, failures = Console(stderr=True), 0
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["path", "label", "confidence"])

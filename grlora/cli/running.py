@@ -9,7 +9,7 @@ from grlora.cli.display import duration, resumable, shortened, show_summary, sho
 from grlora.cluster.allocation import Allocation, Placement, allocate, local_nodes
 from grlora.config import Config
 from grlora.loop.result import flat_metrics
-from grlora.settings import check, data_summary
+from grlora.plan import check, data_summary
 from grlora.store.folder import Folder
 from grlora.study.estimate import Estimator
 from grlora.study.plan import Plan

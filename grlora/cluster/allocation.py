@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from grlora.errors import InputError
-from grlora.machine import thread_limit, usable_cpus, usable_gpus
+from grlora.runtime.machine import thread_limit, usable_cpus, usable_gpus
 
 MOST_THREADS = 8
 SMALL_TRIALS_PER_GPU = 4

@@ -1,7 +1,8 @@
 """Run one training on a Ray cluster: in this process, or on Ray Train workers.
 
-A job is plain data: `configs`, `output`, `folder` (inside it; None for a single run), `log` (the stem of its
-log there), `owner` and `inputs` (the id and digests that the driver saw), and `workers`, `threads` and `gpus`.
+A job is plain data: `configs` and `sources`, the text of their plug-in files; `output`, and inside it the training's
+`folder` (None for a single run) and the stem of its `log`; `owner` and `inputs`, the id and digests that the driver
+saw; and `workers`, `threads` and `gpus`.
 """
 
 import tempfile
@@ -18,14 +19,14 @@ import torch
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from grlora import distributed
 from grlora.cluster import private
 from grlora.cluster.rendezvous import PrivateTorchConfig
 from grlora.config import Config
 from grlora.errors import ATTEMPTS, DivergedError, InputError
 from grlora.loop import Progress, Report, run, run_single
 from grlora.loop.log import logged
-from grlora.settings import effective, input_digests
+from grlora.plan import config_from, input_digests
+from grlora.runtime import distributed
 from grlora.store.folder import Folder
 
 # Running again would only meet these again. Anything else may come from a lost worker.
@@ -36,11 +37,18 @@ def single_job(
     config: Config, output: str, owner: str, inputs: dict[str, str], workers: int, threads: int, gpus: float
 ) -> dict[str, Any]:
     """The job of a run that has `output` to itself."""
-    job = {"configs": [effective(config)], "output": output, "folder": None, "log": "train", "owner": owner}
+    job = {
+        "configs": [config.effective()],
+        "sources": dict(config.sources),
+        "output": output,
+        "folder": None,
+        "log": "train",
+        "owner": owner,
+    }
     return job | {"inputs": inputs, "workers": workers, "threads": threads, "gpus": gpus}
 
 
-def require_in_sight(job: Mapping[str, Any]) -> None:
+def require_same_files(job: Mapping[str, Any]) -> None:
     """Refuse a node that sees other files than the driver does."""
     node, output = f"The node at {ray.util.get_node_ip_address()}", Folder.at(job["output"])
     try:
@@ -53,7 +61,7 @@ def require_in_sight(job: Mapping[str, Any]) -> None:
             f"{node} cannot use {output}: {error}. Give --output a folder that every node shares, or an s3:// URI."
         ) from None
     try:
-        seen = input_digests(Config.from_flat(job["configs"][0]))
+        seen = input_digests(config_from(job["configs"][0], job["sources"]))
     except InputError as error:
         cause = str(error).split(". ")[0].rstrip(".")
         raise InputError(f"{node} lacks an input: {cause}. Put it where every node sees it, or on S3.") from None
@@ -63,9 +71,9 @@ def require_in_sight(job: Mapping[str, Any]) -> None:
 
 def job_events(job: Mapping[str, Any], device: torch.device) -> Generator[Progress | Report, None, None]:
     """Run a job in this process."""
-    require_in_sight(job)  # The node may have joined after the driver's own check.
+    require_same_files(job)  # The node may have joined after the driver's own check.
     torch.set_num_threads(job["threads"])
-    configs, output = [Config.from_flat(values) for values in job["configs"]], Folder.at(job["output"])
+    configs, output = [config_from(values, job["sources"]) for values in job["configs"]], Folder.at(job["output"])
     events = run(configs, output / job["folder"], device) if job["folder"] else run_single(configs[0], output, device)
     yield from logged(events, output, job["log"])
 

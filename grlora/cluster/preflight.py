@@ -7,11 +7,11 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from grlora.cluster.jobs import require_in_sight
+from grlora.cluster.jobs import require_same_files
 from grlora.cluster.nodes import alive_nodes
 from grlora.errors import InputError
-from grlora.machine import usable_gpus
-from grlora.versions import library_versions
+from grlora.runtime.machine import usable_gpus
+from grlora.runtime.versions import library_versions
 
 
 def _on_each(nodes: Sequence[dict[str, Any]], work: Callable[[], Any]) -> Iterator[tuple[str, Any]]:
@@ -41,9 +41,9 @@ def _require_same_libraries(nodes: Sequence[dict[str, Any]]) -> None:
             raise InputError(f"The node at {address} has {'; '.join(other)}. Install the driver's versions there.")
 
 
-def _require_all_in_sight(jobs: Sequence[Mapping[str, Any]]) -> None:
+def _require_all_files(jobs: Sequence[Mapping[str, Any]]) -> None:
     for job in jobs:
-        require_in_sight(job)
+        require_same_files(job)
 
 
 def usable_nodes(nodes: list[dict[str, float]]) -> list[dict[str, float]]:
@@ -64,6 +64,6 @@ def check_nodes(jobs: Sequence[Mapping[str, Any]]) -> None:
     nodes = alive_nodes()
     _require_same_libraries(nodes)
     working = [node for node in nodes if node["Resources"].get("CPU")]
-    for _, error in _on_each(working, partial(_require_all_in_sight, jobs)):
+    for _, error in _on_each(working, partial(_require_all_files, jobs)):
         if error:
             raise InputError(str(error))

@@ -12,15 +12,14 @@ import ray
 import ray.train
 import ray.train.torch
 
-from grlora import distributed
 from grlora.cluster.private import checkpoint_folder
-from grlora.config import Config
-from grlora.config.schema import flatten
+from grlora.config import Config, flatten
 from grlora.errors import InputError
 from grlora.loop import Report, run_single
 from grlora.loop.result import flat_metrics
 from grlora.loop.single import claim, config_for, kept_defaults
-from grlora.settings import check, data_summary, with_validation
+from grlora.plan import check, data_summary, with_validation
+from grlora.runtime import distributed
 from grlora.store.folder import Folder
 
 if TYPE_CHECKING:

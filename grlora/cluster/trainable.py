@@ -14,14 +14,15 @@ from grlora.cluster.allocation import Placement, allocate, room
 from grlora.cluster.jobs import distributed_events, job_events, single_job
 from grlora.cluster.nodes import present_nodes
 from grlora.cluster.private import HEAD_RESOURCE
-from grlora.config.schema import flatten
+from grlora.config import flatten
+from grlora.config.text import short_hash
 from grlora.errors import InputError
 from grlora.loop import Report
 from grlora.loop.result import flat_metrics
 from grlora.loop.single import claim
-from grlora.settings import absolute_paths, check, default_preset, single_config, with_validation
+from grlora.plan import Catalogue, absolute_paths, check, default_preset, single_config, with_validation
+from grlora.plan.stored import own_parts, without_folders
 from grlora.store.folder import Folder, portable
-from grlora.text import short_hash
 
 # Ray's own actors need a little of the head too.
 HEAD_SHARE = 0.9
@@ -56,7 +57,7 @@ class Trial(tune.Trainable):
         plan = self.plan
         values = plan["set"] | sampled
         preset = values.pop("preset", None) or plan["preset"] or default_preset(values)
-        config = with_validation(single_config(preset, values), values)
+        config = with_validation(single_config(preset, values, None, Catalogue(plan["sources"])), values)
         # A scheduler may give a trial new settings. It then starts again, in a folder for those.
         self._name = f"{self.trial_id}-{short_hash(config.flat())[:6]}"
         self._folder, inputs = Folder.at(plan["output"]) / self._name, check(config)
@@ -124,7 +125,8 @@ def trainable(
 
     Args:
         preset: A named set of settings. The default is `quick`, or `folder` if `set` has `data.path`.
-        set: Settings that all the trials share. Unless there is validation data, 10% is held out.
+        set: Settings that all the trials share. Unless there is validation data, 10% is held out. Plug-in files
+            that it names are sent to the trials.
         output: A folder that every node shares, or an `s3://` URI. The default is a new one in `runs/`.
         workers: DDP workers for each trial. The trainable asks for its own resources.
         gpus_per_worker: From 0 to 1.
@@ -144,6 +146,16 @@ def trainable(
     settings = absolute_paths(flatten(set or {}))
     if settings.get("data.validation") == 0:
         raise InputError("A trainable reports validation accuracy only, so data.validation cannot be 0.")
-    plan = {"preset": preset, "set": settings, "workers": workers, "gpus": gpus_per_worker, "threads": threads}
+    catalogue = Catalogue()
+    for key, reference in own_parts(settings).items():
+        catalogue.include(key, reference)
+    plan = {
+        "preset": preset,
+        "set": without_folders(settings),
+        "sources": catalogue.sources,
+        "workers": workers,
+        "gpus": gpus_per_worker,
+        "threads": threads,
+    }
     plan |= {"output": portable(output or f"runs/tune-{uuid.uuid4().hex[:8]}"), "mlflow": uri}
     return type("grlora", (Trial,), {"plan": plan})

@@ -1,5 +1,6 @@
-"""The settings schema, and the files that hold settings."""
+"""How settings are declared, those that every run has, and the files that hold settings."""
 
-from grlora.config.schema import FIELDS, HEAD_KEYS, Config, keys_of
+from grlora.config.config import Config
+from grlora.config.section import Count, Positive, Section, Share, Weight, When, flatten, setting
 
-__all__ = ["FIELDS", "HEAD_KEYS", "Config", "keys_of"]
+__all__ = ["Config", "Count", "Positive", "Section", "Share", "Weight", "When", "flatten", "setting"]

@@ -8,7 +8,8 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
-from grlora.config.schema import FIELDS, Config, flatten
+from grlora.config.core import NAME_KEYS
+from grlora.config.section import flatten
 from grlora.config.yaml_text import MAX_BYTES, parse_yaml
 from grlora.errors import InputError, unknown
 
@@ -38,11 +39,8 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """KEY=VALUE arguments. Values are YAML, except that text settings keep their text."""
     values = {}
     for key, text in (_split(assignment, "lora.rank=5") for assignment in assignments):
-        is_text = key in FIELDS and FIELDS[key].annotation in (str, str | None) and text != "null"
-        values[key] = text if is_text else parse_yaml(text, key, key)
-    values = flatten(values)
-    Config.from_flat(values)  # Now, before the slow imports.
-    return values
+        values[key] = text if key in NAME_KEYS and text != "null" else parse_yaml(text, key, key)
+    return flatten(values)
 
 
 def parse_axes(assignments: Iterable[str]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 # Settings that format 1 lacks, with the values that give its behaviour.
 ADDED: dict[str, Any] = {"train.last_batch": "full", "eval.batch_norm": "batch", "data.pixel_max": None}
-ADDED |= {"train.weight_decay": 0.0, "train.warmup": 0.0}
+ADDED |= {"train.weight_decay": 0.0, "train.warmup": 0.0, "augment.rand_operations": 0, "head.votes": None}
 # Settings that it holds, and whose default may now be another.
 CHANGED = ("model.mean", "model.std", "augment.test_crop")
 
@@ -20,4 +20,10 @@ def former_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def without_added(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings as format 1 would hold them, so that its runs keep their ids."""
-    return {key: value for key, value in settings.items() if key not in ADDED or value != ADDED[key]}
+    acted_on = ADDED | {"head.kind": "prototypes" if settings.get("method") == "frozen" else "cosine"}
+    return {key: value for key, value in settings.items() if key not in acted_on or value != acted_on[key]}
+
+
+def former_head_keys(settings: Mapping[str, Any]) -> list[str]:
+    """Those of a run of format 1, which does not list them."""
+    return [key for key in settings if key.startswith(("gms.", "align.", "routing.", "eval.every"))]

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from grlora.config.schema import TEXT_KEYS
+from grlora.config.core import NAME_KEYS, NAME_LIST_KEYS
 from grlora.errors import InputError
 
 MAX_BYTES = 2**20
@@ -56,10 +56,9 @@ class _Walk:
     @staticmethod
     def _is_text(node: yaml.Node, key: str, lists: int) -> bool:
         setting = ".".join(key.split(".")[-2:])
-        if setting in TEXT_KEYS or key in (".name", ".question"):
+        if setting in NAME_KEYS or setting in NAME_LIST_KEYS or key in (".name", ".question"):
             # Inside these lists of names, even null is a name. Elsewhere it is a value that a study can try.
-            names_depth = {"data.order": 1, "data.datasets": 1, "data.task_classes": 2}.get(setting, MAX_DEPTH)
-            return not node.tag.endswith(":null") or lists >= names_depth
+            return not node.tag.endswith(":null") or lists >= NAME_LIST_KEYS.get(setting, MAX_DEPTH)
         # YAML 1.1 reads 010 as 8, and 1:30 as 90. As text, the schema reads the first as 10 and refuses the second.
         is_odd_number = node.tag.endswith((":int", ":float")) and re.fullmatch(r"[-+]?0\d+|.*:.*", node.value)
         return bool(is_odd_number) or node.tag.endswith(":timestamp")

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from grlora import distributed
 from grlora.data.catalog import Encoded, Samples
 from grlora.data.decode import Decoded, collate, decode
 from grlora.data.views import Pixels, Views
+from grlora.runtime import distributed
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
-from grlora.config.schema import Data
+from grlora.config.core import Data
 from grlora.data import label_file
 from grlora.data.catalog import Account, Catalog, Samples, digest
 from grlora.data.layouts import read_label_file, read_tree

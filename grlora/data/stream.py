@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from grlora.config import Config, keys_of
-from grlora.config.schema import Data
+from grlora.config import Config
+from grlora.config.core import Data
 from grlora.data.catalog import Catalog, Samples
 from grlora.data.images import Images, PixelStore
 from grlora.data.names import name_key
@@ -69,22 +69,6 @@ class Task(TaskInfo):
             Images.joined([task.test for task in tasks]),
             Images.joined(vals) if vals else None,
         )
-
-
-def data_keys(data: Data) -> set[str]:
-    """The data settings that this kind of stream reads."""
-    ordering = {"data.classes", "data.order", "data.class_pool", "data.tasks"}
-    by_stream = {
-        "split": {"data.task_classes", *(() if data.task_classes else (*ordering, "data.first_task"))},
-        "permuted": ordering,
-        "superclass": {"data.superclass_order", "data.tasks"},
-        "datasets": {"data.datasets"},
-        "domains": {"data.datasets"},
-    }
-    keys = keys_of("data") - set().union(ordering, {"data.first_task"}, *by_stream.values())
-    if data.path is None:
-        keys -= {"data.layout", "data.label_column"}
-    return (keys | by_stream[data.stream]) - ({"data.validation"} if data.val_per_class else set())
 
 
 def _labels_of(names: list[str], catalog: Catalog, key: str) -> list[int]:

@@ -1,6 +1,7 @@
 """Crop, flip, resize and normalise whole batches on the device."""
 
 import math
+import zlib
 from typing import NamedTuple
 
 import torch
@@ -71,7 +72,7 @@ class Views:
 
     @property
     def is_random(self) -> bool:
-        return self.augment.flip or self.augment.crop_scale < 1
+        return self.augment.flip or self.augment.crop_scale < 1 or self.augment.rand_operations > 0
 
     def __call__(self, pixels: Pixels, noise: Tensor | None = None) -> Tensor:
         """The test view; or, given (n, NOISE_COLUMNS) uniform noise, the training view."""
@@ -86,7 +87,23 @@ class Views:
             images = self._resize(images, pixels.sizes, (1 - extents) / 2, extents, augment.test_interpolation)
         if noise is not None and augment.flip:
             images = torch.where(noise[:, 0, None, None, None] < 0.5, images.flip(3), images)
+        if noise is not None and augment.rand_operations:
+            images = self._rand_augmented(images, noise)
         return images.sub_(self.mean).div_(self.std)
+
+    def _rand_augmented(self, images: Tensor, noise: Tensor) -> Tensor:
+        """torchvision's RandAugment draws from the global generator, which is seeded here by each image's own noise."""
+        from torchvision.transforms.v2 import InterpolationMode, RandAugment
+
+        transform = RandAugment(
+            self.augment.rand_operations, self.augment.rand_magnitude, 31, InterpolationMode.BILINEAR
+        )
+        changed = []
+        with torch.random.fork_rng(devices=[]):
+            for image, row in zip((255 * images).round().byte().cpu(), noise.cpu().numpy(), strict=True):
+                torch.default_generator.manual_seed(zlib.crc32(row.tobytes()))
+                changed.append(transform(image))
+        return torch.stack(changed).to(self.device) / 255
 
     def to_bytes(self, inputs: Tensor) -> Tensor:
         return ((inputs * self.std + self.mean) * 255).round().to(torch.uint8)

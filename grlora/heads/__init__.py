@@ -1,10 +1,6 @@
-"""The head stage: class statistics, classifier alignment and routing. None of it changes the backbone."""
+"""From a ViT's features to labels: heads, and routers among the tasks' modules. None of it changes the backbone."""
 
-import torch.nn.functional as F
-from torch import Tensor
+from grlora.heads.base import COSINE_SCALE, Head, Memory, Router, cosine_logits
+from grlora.heads.statistics import ClassStatistics
 
-COSINE_SCALE = 20.0
-
-
-def cosine_logits(features: Tensor, head: Tensor) -> Tensor:
-    return F.linear(F.normalize(features, dim=-1), COSINE_SCALE * F.normalize(head, dim=-1))
+__all__ = ["COSINE_SCALE", "ClassStatistics", "Head", "Memory", "Router", "cosine_logits"]

@@ -5,33 +5,34 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from grlora.config.schema import Routing
-from grlora.heads import cosine_logits
+from grlora.config import Count, Section, Weight, setting
+from grlora.heads.base import Router
 from grlora.heads.statistics import ClassStatistics
 
-SHRINKAGE = 0.1
-# The discriminant is overconfident, so its class scores count this much beside the head's logits.
-VOTE_WEIGHT = 0.1
+
+class Exhaustive(Router):
+    """Try every module, as the GR-LoRA paper does. It needs no pass under the shared weight."""
+
+    needs_covariances = False
+
+    def choose(self, features: Tensor, statistics: ClassStatistics) -> Tensor:
+        return features.new_ones(len(features), len(statistics.task_sizes), dtype=torch.bool)
 
 
-class Discriminant:
-    """Ranks the tasks from features under the shared weight. It does not use the head."""
+class Shortlist(Router):
+    """Try the tasks that a linear discriminant finds likely: one for a clear image, and several for a doubtful one."""
 
-    def __init__(self, statistics: ClassStatistics) -> None:
-        pooled = statistics.covariance_sum / len(statistics)
-        variance = pooled.diagonal().mean().clamp(min=1e-6)
-        shrunk = (1 - SHRINKAGE) * pooled + SHRINKAGE * variance * torch.eye(len(pooled), device=pooled.device)
-        means = statistics.shared_means.double()
-        self.weights = torch.linalg.solve(shrunk, means.T)
-        self.biases = -(means * self.weights.T).sum(dim=1) / 2
-        self.task_sizes = list(statistics.task_sizes)
+    votes = 0.1  # The discriminant is overconfident.
 
-    def class_scores(self, features: Tensor) -> Tensor:
-        return torch.addmm(self.biases, features.double(), self.weights).float()
+    class Settings(Section):
+        prefix, stage = "routing", "head"
 
-    def shortlist(self, class_scores: Tensor, settings: Routing) -> Tensor:
-        """(images, tasks): whether to try each module. A clear image gets one, and a doubtful one several."""
-        scores = torch.stack([part.amax(dim=1) for part in class_scores.split(self.task_sizes, dim=1)], dim=1)
+        candidates: Count = setting(8, "The most modules that `shortlist` tries for an image.")
+        margin: Weight = setting(6.0, "It tries those whose log-likelihood is this close to the best one's.")
+
+    def choose(self, features: Tensor, statistics: ClassStatistics) -> Tensor:
+        settings, by_class = self.config.of(Shortlist.Settings), statistics.discriminant.scores(features)
+        scores = torch.stack([part.amax(dim=1) for part in by_class.split(statistics.task_sizes, dim=1)], dim=1)
         best, tasks = scores.topk(min(settings.candidates, scores.shape[1]), dim=1)
         is_close = best >= best[:, :1] - settings.margin
         return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, tasks, is_close)
@@ -42,16 +43,15 @@ class Candidates(NamedTuple):
 
     features: Tensor  # (passes, width)
     rows: Tensor  # (images, tasks): where in `features` each pair is; -1 if it was not tried.
-    votes: Tensor | float = 0.0  # Added to the chosen module's logits.
 
-    def decide(self, head: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def decide(self, logits: Tensor, votes: Tensor | float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
         """Each image's label, its probability, and the module of least entropy that gave them (equation 8).
 
-        The votes stay out of the probability. With few images a class, they would make it 1 for anything.
+        The `votes` stay out of the probability. With few images a class, they would make it 1 for anything.
         """
-        logits = cosine_logits(self.features, head).log_softmax(dim=1)
-        entropies = -(logits.exp() * logits).sum(dim=1)
+        logits = logits.log_softmax(dim=1)
+        entropies = -(logits.exp() * logits).nan_to_num().sum(dim=1)
         modules = entropies[self.rows].masked_fill(self.rows < 0, torch.inf).argmin(dim=1)
         chosen = logits[self.rows.gather(1, modules[:, None])[:, 0]]
-        labels = (chosen + self.votes).argmax(dim=1)
+        labels = (chosen + votes).argmax(dim=1)
         return labels, chosen.gather(1, labels[:, None])[:, 0].exp(), modules

@@ -15,12 +15,11 @@ from grlora.loop.evaluate import accuracies
 from grlora.loop.fit import Progress
 from grlora.loop.run import advance
 from grlora.loop.single import claim
-from grlora.methods import method_class
-from grlora.methods.base import Head
-from grlora.projectors import PROJECTORS
-from grlora.saved.files import DESCRIPTION, HEAD, read_description, task_file, write_model
+from grlora.methods.base import FittedHead
+from grlora.plan import absolute_paths, check, require_read
+from grlora.plan.stored import own_parts
+from grlora.saved.files import DESCRIPTION, HEAD, read_description, stored_model_config, task_file, write_model
 from grlora.saved.model import Model
-from grlora.settings import check, effective, require_read, with_absolute_paths
 from grlora.store.checkpoints import Checkpoints, pack
 from grlora.store.folder import Folder
 from grlora.store.lease import leased
@@ -44,19 +43,23 @@ class Added(NamedTuple):
     accuracies: list[float]  # On the new tasks' test images.
 
 
-def _config(stored: Config, changes: Mapping[str, Any]) -> Config:
-    if method_class(stored).keeps_images:
-        raise InputError(f"method={stored.method} learns from old images, which a saved model does not hold.")
+def _config(source: Folder, changes: Mapping[str, Any], trust_code: bool) -> Config:
+    settings = read_description(source)["config"]
     if fixed := [key for key in changes if not key.startswith(CHANGEABLE)]:
         raise InputError(f"{fixed[0]} is part of the model. Only data.* and train.* can change for new classes.")
-    kind = stored.projector.kind
-    if kind not in PROJECTORS and "projector.kind" not in changes:  # A model's files must never choose code to run.
-        raise InputError(f"The model has a projector of its own. If you trust it, add --set projector.kind={kind}")
-    if kind in PROJECTORS and changes.get("projector.kind", kind) != kind:
+    kind, named = settings.get("projector.kind"), changes.get("projector.kind")
+    if "projector.kind" not in own_parts(settings) and named not in (None, kind):
         raise InputError(f"The model's projector is {kind}, and that cannot change.")
+    if "projector.kind" in own_parts(settings) and not named and "sha256" not in read_description(source):
+        raise InputError(
+            f"The model does not hold its projector's file. If you trust it, add --set projector.kind={kind}"
+        )
+    stored = stored_model_config(source, trust_code, named)
+    if stored.parts["method"].keeps_images:
+        raise InputError(f"method={stored.method} learns from old images, which a saved model does not hold.")
     is_validated = changes.get("train.schedule", stored.train.schedule) == "plateau"
     validation = {"data.validation": (stored.data.validation or 0.1) if is_validated else 0}
-    config = with_absolute_paths(stored.replace(ONE_TASK | ALL_IMAGES | validation | dict(changes)))
+    config = stored.replace(ONE_TASK | ALL_IMAGES | validation | absolute_paths(changes))
     if "permuted" in (stored.data.stream, config.data.stream):
         raise InputError("A permuted stream has one head for one set of classes, so it cannot take new ones.")
     require_read(changes, [config])
@@ -71,14 +74,14 @@ def _require_new(stream: list[Task], model: Model) -> None:
 
 
 def add_classes(
-    source: Folder, changes: Mapping[str, Any], output: Folder, device: torch.device
+    source: Folder, changes: Mapping[str, Any], output: Folder, device: torch.device, trust_code: bool
 ) -> Generator[str | Progress | Added, None, None]:
     """Learn the classes at `changes["data.path"]`, and write `output/model`. It resumes as a run does.
 
     It yields a summary of the data, then its progress, and last what was added.
     """
-    config = _config(Config.from_flat(read_description(source)["config"]), changes)
-    model = Model(source, device, config.flat())
+    config = _config(source, changes, trust_code)
+    model = Model(source, config, device)
     method, earlier = model.method, model.tasks
     stream = build_stream(config, device, earlier)
     _require_new(stream, model)
@@ -89,15 +92,19 @@ def add_classes(
         yield stream_summary(config.data, stream)
         checkpoints = Checkpoints(folder)
         trained: list[dict[str, Any]] = []
+        state = model.head.tensors  # A head's file holds its state beside what was fitted to that.
         for task in stream:
             for done, _ in advance(method, task, stream, checkpoints, trained):
                 yield Progress(done - len(earlier), len(stream))
-        head = Head(config, method.fit_head(config))
+            if method.observes(config):
+                state = method.observe(config, state, method.observation(task))
+            task.train.store.release()
+        head = FittedHead(config, state | method.fit_head(config, state))
         names = [task.class_names for task in (*earlier, *stream)]
         records = chain(
             (source.read(task_file(task.index)) for task in earlier),
             (checkpoints.content(task.index) for task in stream),
         )
-        settings = effective(config.replace({"data.task_classes": names}))
-        write_model(folder / "model", settings, inputs["weights"], names, records, pack(head.tensors))
+        settings = config.replace({"data.task_classes": names}).effective()
+        write_model(folder / "model", config, settings, inputs["weights"], names, records, pack(head.tensors))
     yield Added(stream, accuracies(method, head, stream))

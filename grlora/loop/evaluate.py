@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from grlora import distributed
 from grlora.data.stream import Task, same_classes
 from grlora.loop.metrics import Counts
-from grlora.methods.base import Head, Method
+from grlora.methods.base import FittedHead, Method
+from grlora.runtime import distributed
 
 
-def evaluate(method: Method, heads: Sequence[Head], tasks: Sequence[Task], split: str) -> list[Counts]:
+def evaluate(method: Method, heads: Sequence[FittedHead], tasks: Sequence[Task], split: str) -> list[Counts]:
     """Each head's counts on `split` (test or val) of each task. The heads share their features."""
     counts = torch.zeros(len(heads), 4, len(tasks), dtype=torch.int64, device=method.device)
     is_by_name = method.config.data.stream == "domains"
@@ -33,7 +33,7 @@ def evaluate(method: Method, heads: Sequence[Head], tasks: Sequence[Task], split
     ]
 
 
-def accuracies(method: Method, head: Head, tasks: Sequence[Task]) -> list[float]:
+def accuracies(method: Method, head: FittedHead, tasks: Sequence[Task]) -> list[float]:
     """On each task's test images."""
     (counts,) = evaluate(method, [head], tasks, "test")
     return [100 * correct / images for correct, images in zip(counts["correct"], counts["images"], strict=True)]

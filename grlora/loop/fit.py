@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from grlora import distributed
-from grlora.config.schema import Train
+from grlora.config.core import Train
 from grlora.data.stream import Task
 from grlora.data.views import NOISE_COLUMNS
 from grlora.errors import DivergedError
 from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.plateau import Plateau
 from grlora.methods.base import Method
+from grlora.runtime import distributed
 
 
 class Progress(NamedTuple):

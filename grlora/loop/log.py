@@ -7,12 +7,12 @@ import traceback
 from collections.abc import Generator
 from contextlib import closing, redirect_stderr, redirect_stdout, suppress
 
-from grlora import distributed
 from grlora.errors import InputError, redact
 from grlora.loop.fit import Progress
 from grlora.loop.run import Report
+from grlora.runtime import distributed
+from grlora.runtime.versions import VERSION
 from grlora.store.folder import Folder
-from grlora.versions import VERSION
 
 MOST_CHARACTERS = 2**20  # A longer log keeps its end.
 FLUSH_SECONDS = 5

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from grlora.config.schema import Train
+from grlora.config.core import Train
 from grlora.methods.base import Learned
 
 

@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from grlora import distributed
 from grlora.data.images import Images
 from grlora.methods.base import Method
+from grlora.runtime import distributed
 
 
 class Plateau:

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from grlora import distributed
 from grlora.config import Config
 from grlora.data.stream import Task
 from grlora.loop import metrics
-from grlora.settings import effective
-from grlora.versions import VERSION
+from grlora.runtime import distributed
+from grlora.runtime.versions import VERSION
 
 FORMAT = 1
 PHASES = ("subspace", "train", "statistics", "align", "evaluate")
@@ -78,14 +77,14 @@ def build_result(
     tasks = stream[:1] if config.data.stream == "permuted" else stream
     return {
         "format": FORMAT,
-        "config": effective(config),
+        "config": config.effective(),
         "tasks": len(stream),
         "tasks_done": len(trained),
         "class_order": [label for task in tasks for label in task.classes],
         "task_classes": [task.class_names for task in stream],
         **test,
         "validation": metrics.summarise([entry.get("val") for entry in evaluated]) if has_validation else None,
-        "routing": effective(config).get("routing.kind", "none"),
+        "routing": config.effective().get("routing.kind", "none"),
         "passes_per_image": passes,
         "seconds": seconds | {"total": sum(seconds.values())},
         "training": [{key: facts[key] for key in ("loss", "epochs", "layers")} for facts in trained],

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from grlora import distributed
 from grlora.backbones import Tensors
 from grlora.config import Config
 from grlora.data.stream import Task, build_stream
@@ -16,9 +15,10 @@ from grlora.loop.fit import UNTRAINED, Progress, fit
 from grlora.loop.head_stage import HeadStage
 from grlora.loop.meter import Meter
 from grlora.loop.result import environment
-from grlora.methods import Method, method_class
-from grlora.methods.base import Head, Outcome
-from grlora.settings import require_alike
+from grlora.methods import Method
+from grlora.methods.base import FittedHead, Outcome
+from grlora.plan import require_alike
+from grlora.runtime import distributed
 from grlora.store.checkpoints import Checkpoints, Saved, pack, unpack
 from grlora.store.folder import Folder
 
@@ -39,15 +39,15 @@ def learn_task(method: Method, task: Task, stream: Sequence[Task]) -> Generator[
     with Meter(method.device) as meter:
         if method.needs_task and method.is_sequential:  # For forward transfer.
             with meter.phase("evaluate"):
-                facts["untrained"] = accuracies(method, Head(method.config, {}), [task] if task.index else stream)
+                facts["untrained"] = accuracies(method, FittedHead(method.config, {}), [task] if task.index else stream)
                 facts["before"] = facts["untrained"][0]
-        if lesson := method.lesson(task, stream):
+        if trained := method.training_task(task, stream):
             torch.manual_seed(task.torch_seed(method.config.seed, "dropout", distributed.rank()))
             with meter.phase("subspace"):
-                method.begin_task(lesson)
-            fitted = yield from meter.through("train", fit(method, lesson, stream[-1].index + 1))
+                method.begin_task(trained)
+            fitted = yield from meter.through("train", fit(method, trained, stream[-1].index + 1))
             with meter.phase("statistics"):
-                record, layers = method.end_task(lesson)
+                record, layers = method.end_task(trained)
     if not all(tensor.isfinite().all() for tensor in record.values()):
         raise DivergedError(f"Training diverged in task {task.index + 1}. Lower train.lr.")
     facts |= fitted._asdict() | {"layers": layers, "seconds": meter.seconds, "peak_memory_bytes": meter.peak_bytes}
@@ -84,24 +84,23 @@ def advance(
             require_alike(method.config, trained[-1]["environment"], distributed.workers(), method.device.type != "cpu")
         content, facts = yield from learn_task(method, task, stream)
         saved = distributed.from_first(partial(checkpoints.save, task.index, content, facts, parent))
-    if task.train.store is not stream[-1].train.store:
-        task.train.store.release()
     record = _absorb(method, task, saved[0])
-    replaced = sum(tensor.nbytes for name, tensor in record.items() if name.startswith(method.replaced))
-    trained.append(saved[1] | {"bytes": len(saved[0]), "lasting_bytes": len(saved[0]) - replaced})
+    trained.append(saved[1] | {"bytes": len(saved[0]), "sizes": {name: each.nbytes for name, each in record.items()}})
     return is_new
 
 
 def run(configs: Sequence[Config], folder: Folder, device: torch.device) -> Generator[Progress | Report, None, None]:
-    """Run or resume a training in `folder`. The configs differ in HEAD_KEYS at most.
+    """Run or resume a training in `folder`. The configs differ in head settings at most.
 
     Whatever the folder already holds is reused. Stop iterating to stop the run.
     """
     stream = build_stream(configs[0], device)
-    method = method_class(configs[0])(configs[0], device)
+    method = configs[0].parts["method"](configs[0], device)
     checkpoints, heads = Checkpoints(folder), HeadStage(method, configs, stream, folder)
     trained: list[dict[str, Any]] = []
     for task in stream:
         is_new = yield from advance(method, task, stream, checkpoints, trained)
         is_new |= heads.update(trained)
+        if task.train.store is not stream[-1].train.store:
+            task.train.store.release()
         yield Report(len(trained), len(stream), heads.results, is_new)

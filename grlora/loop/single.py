@@ -6,21 +6,24 @@ from typing import Any
 
 import torch
 
-from grlora import distributed
 from grlora.config import Config
 from grlora.config.former import former_defaults
 from grlora.loop.export import export_model
 from grlora.loop.fit import Progress
 from grlora.loop.run import Report, run
-from grlora.settings import (
+from grlora.plan import (
+    Catalogue,
     check,
     default_preset,
-    effective,
     head_identity,
     require_same,
+    require_same_code,
     single_config,
     training_identity,
 )
+from grlora.plan.stored import without_folders
+from grlora.runtime import distributed
+from grlora.runtime.versions import VERSION
 from grlora.store.folder import Folder
 
 FORMAT = 2  # Format 1 has other defaults.
@@ -32,19 +35,27 @@ def kept_defaults(folder: Folder) -> dict[str, Any]:
     return former_defaults(stored["settings"]) if stored and stored["format"] == 1 else {}
 
 
-def config_for(preset: str | None, values: Mapping[str, Any], kept: Mapping[str, Any]) -> Config:
+def config_for(
+    preset: str | None, values: Mapping[str, Any], kept: Mapping[str, Any], catalogue: Catalogue | None = None
+) -> Config:
     """The run that `values` ask for. Format 1 took the preset `quick` for any data."""
-    return single_config(preset or ("quick" if kept else default_preset(values)), values, kept)
+    return single_config(preset or ("quick" if kept else default_preset(values)), values, kept, catalogue)
 
 
 def claim(config: Config, inputs: dict[str, str], folder: Folder) -> str:
     """Mark the folder as this run's, or check that it already is. Returns the run's id."""
-    identity = training_identity(config, inputs) | head_identity(effective(config))
+    facts = config.effective(), config.head_keys, inputs
+    identity = training_identity(*facts) | head_identity(*facts)
     if not folder.has("run.json"):
         folder.require_empty()
-        folder.write_json("run.json", {"format": FORMAT, "id": uuid.uuid4().hex, "settings": identity})
+        made_by = {"version": VERSION, "code": inputs["code"]}
+        folder.write_json("run.json", {"format": FORMAT, "id": uuid.uuid4().hex, "settings": identity} | made_by)
     stored = folder.read_versioned("run.json", FORMAT)
+    if stored["format"] == 1:  # It has a projector's whole path, and no digest of one that is named by its module.
+        unknown = {key: value for key, value in identity.items() if key == "content of the projector"}
+        stored["settings"] = unknown | without_folders(stored["settings"])
     require_same(stored["settings"], identity, folder)
+    require_same_code(stored.get("version"), stored.get("code"), folder)
     return str(stored["id"])
 
 
@@ -53,6 +64,6 @@ def run_single(config: Config, folder: Folder, device: torch.device) -> Generato
     distributed.from_first(lambda: claim(config, inputs, folder))
     for event in run([config], folder, device):
         if isinstance(event, Report) and event.done == event.tasks and distributed.rank() == 0:
-            export_model(folder, event.results[0], inputs["weights"], folder / "model")
+            export_model(folder, config, event.results[0], inputs["weights"], folder / "model")
             folder.write_json("result.json", event.results[0])
         yield event

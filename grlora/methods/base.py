@@ -1,40 +1,33 @@
 """What the task loop asks of a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from grlora.adapters.learned import Learned
 from grlora.backbones import Tensors
-from grlora.config import Config, keys_of
-from grlora.data.stream import Task, TaskInfo, data_keys
+from grlora.config import Config
+from grlora.data.stream import Task, TaskInfo
+from grlora.parts import Part
 
-BUFFER = "buffer."  # A record's tensors under this name hold training images.
-
-
-class Learned(NamedTuple):
-    """A tensor for the optimiser."""
-
-    tensor: Tensor  # An nn.Parameter.
-    lr: float
-    penalty: float = 0.0  # Adds penalty · ‖tensor‖² to the loss.
-    project: Callable[[Tensor], Tensor] | None = None  # Applied to the optimiser's update.
+BUFFER = "buffer."  # A record's tensors under this prefix hold training images, and stay out of a saved model.
 
 
-class Head(NamedTuple):
-    """One set of head settings, and what `fit_head` made for them."""
+class FittedHead(NamedTuple):
+    """One set of head settings, and the tensors that were fitted for them."""
 
     config: Config
     tensors: Tensors
 
 
 class Prediction(NamedTuple):
-    labels: Tensor  # Places among all the stream's classes.
-    confidences: Tensor
+    labels: Tensor  # (images,): places among all the stream's classes.
+    confidences: Tensor  # (images,)
     passes: int  # Of the backbone, over the whole batch.
-    modules: Tensor | None = None  # The task whose module was chosen.
+    modules: Tensor | None = None  # (images,): the task whose module was chosen.
 
 
 class Outcome(NamedTuple):
@@ -42,104 +35,147 @@ class Outcome(NamedTuple):
     layers: dict[str, list[float]]  # Figures to report, one value for each layer.
 
 
-class Method(ABC):
-    """A task runs `begin_task`, `loss` at each step, `end_task` and `absorb`.
+class Method(Part, ABC):
+    """For each task the loop calls `begin_task`, `learned`, `loss` at each step, `end_task` and `absorb`.
 
-    Only `absorb` makes lasting changes. Resuming and loading replay it over the saved records,
-    so they reach exactly the state that training did.
+    Only `absorb` may make lasting changes. Resuming and loading replay it over the saved records, and so reach
+    exactly the state that training did. Under DDP every worker makes every call, with its own part of each batch.
+    Draw random numbers from `task.random`, so that neither resuming nor the number of workers changes them.
+
+    Attributes:
+        family: `vit` or `small-net`. Presets can hold values for a whole family.
+        needs_task: Whether it is evaluated task by task, with the task given.
+        is_sequential: Whether it learns each task as it arrives.
+        keeps_images: Whether it trains on earlier tasks' images. Every table then says so.
+        replaced: Key prefixes whose tensors each task overwrites. A saved model keeps only the last task's.
+        tasks: Those that have been absorbed.
     """
 
-    family: ClassVar[str]  # Presets can hold values for a whole family.
-    defaults: ClassVar[dict[str, Any]] = {}
-    needs_task: ClassVar[bool] = False  # Whether it is evaluated task by task, with the task given.
-    is_sequential: ClassVar[bool] = True  # Whether it learns each task as it arrives.
-    keeps_images: ClassVar[bool] = False  # Whether it trains on earlier tasks' images.
-    # The names, by their start, that each record replaces. A saved model keeps only the last task's.
+    family: ClassVar[str]
+    needs_task: ClassVar[bool] = False
+    is_sequential: ClassVar[bool] = True
+    keeps_images: ClassVar[bool] = False
     replaced: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device = config, device
-        self.tasks: list[TaskInfo] = []  # Those that have been absorbed.
-
-    @classmethod
-    def reads(cls, config: Config) -> set[str]:
-        """The settings that can change a run with this config."""
-        keys = {"method", "seed"} | data_keys(config.data) | keys_of("model", "augment", "eval", "train")
-        if not cls.is_sequential:
-            keys.remove("eval.every")
-        if config.train.optimizer != "sgd":
-            keys.remove("train.momentum")
-        if config.train.schedule != "plateau":
-            keys -= {"train.patience", "train.lr_divisor", "train.min_lr"}
-        if config.augment.crop_scale == 1:
-            keys.remove("augment.crop_ratio")
-        return keys
+        self.tasks: list[TaskInfo] = []
 
     @classmethod
     @abstractmethod
     def check(cls, config: Config) -> str:
-        """Refuse what cannot run, without building the model. Returns a digest of the starting weights."""
+        """Called before any training. Raise `InputError` for what cannot run, without building the model.
 
-    @classmethod  # noqa: B027
+        Returns:
+            A digest of the starting weights.
+        """
+
+    @classmethod
     def check_stream(cls, config: Config, tasks: Sequence[TaskInfo]) -> None:
-        """Refuse tasks that the method would learn wrongly, or that are past its limits."""
+        """Called before any training. Raise `InputError` for tasks that would be learnt wrongly, or are too many."""
 
     @classmethod
     def conditions(cls, config: Config, workers: int, is_on_gpu: bool) -> dict[str, Any]:
-        """What changes the results by more than rounding without being a setting."""
+        """Return what changes the results by more than rounding without being a setting. A resumed run must match."""
         return {}
 
     @classmethod
+    def unneeded(cls, config: Config) -> tuple[str, ...]:
+        """Return the key prefixes of the records' tensors that a saved model with this head can do without."""
+        return ()
+
+    @classmethod
     def is_evaluated(cls, config: Config, done: int, tasks: int) -> bool:
+        """Return whether the run is evaluated once `done` of its `tasks` have been learnt."""
         return done == tasks or (cls.is_sequential and config.eval.every > 0 and done % config.eval.every == 0)
 
-    def lesson(self, task: Task, stream: Sequence[Task]) -> Task | None:
-        """What is learnt at this point of the stream. With None, the task's record is empty."""
+    def training_task(self, task: Task, stream: Sequence[Task]) -> Task | None:
+        """Called as `task` arrives. Returns what to train on now; with None, the task's record is empty."""
         return task
 
     @abstractmethod
-    def begin_task(self, task: Task) -> None: ...
+    def begin_task(self, task: Task) -> None:
+        """Called before a task's training, to make the tensors that it trains. `task.train` holds its images."""
 
     @abstractmethod
     def learned(self) -> dict[str, Learned]:
-        """What this task trains. With nothing, the task skips to `end_task`."""
+        """Return the tensors that this task trains, by name. With none, the task skips to `end_task`."""
 
     def prepare(self, inputs: Tensor) -> Tensor:
-        """Work on each training image that no update affects, done for many batches at once."""
+        """Called on many batches at once, for work on each training image that no update affects.
+
+        It takes (images, channels, size, size), and `loss` gets its result, which has a row for each image.
+        """
         return inputs
 
     @abstractmethod
     def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        """The mean over a batch of prepared inputs."""
+        """Called at each step.
 
-    def adjust_gradients(self) -> None:  # noqa: B027
-        """Called before each update, when the gradients are those of the whole batch."""
+        Args:
+            inputs: (images, channels, size, size), augmented and normalised.
+            labels: (images,), each one's place among all the stream's classes. The task's begin at `task.first`.
+
+        Returns:
+            The mean over the images. It must depend on every tensor in `learned`.
+        """
+
+    def adjust_gradients(self) -> None:
+        """Called before each update, when each learned tensor's `grad` is that of the whole batch."""
 
     def validation_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Called after each epoch under `train.schedule=plateau`, with the arguments of `loss` unaugmented."""
         return self.loss(inputs, labels)
 
     def between_epochs(self, task: Task, epoch: int) -> bool:
-        """Called at least once before training ends. Returns whether `learned` has changed."""
+        """Called after each epoch but the last, or half-way through the only one.
+
+        Returns:
+            Whether `learned` now gives other tensors.
+        """
         return False
 
     @abstractmethod
-    def end_task(self, task: Task) -> Outcome: ...
+    def end_task(self, task: Task) -> Outcome:
+        """Called after a task's training. Returns all that the task adds to the model, and changes nothing."""
 
     @abstractmethod
-    def absorb(self, task: TaskInfo, record: Tensors) -> None: ...
+    def absorb(self, task: TaskInfo, record: Tensors) -> None:
+        """Called with each task's record, after training it or reading it back. It has no images."""
 
-    def fit_head(self, config: Config) -> Tensors:
-        """The head stage, for settings that differ from the method's in HEAD_KEYS at most."""
+    def observes(self, config: Config) -> bool:
+        """Return whether the head of `config` needs each task's `observation`."""
+        return False
+
+    def observation(self, task: Task) -> Tensors:
+        """Called after `absorb` if any head observes. The result is stored, and serves them all."""
+        raise NotImplementedError
+
+    def observe(self, config: Config, state: Tensors, observation: Tensors) -> Tensors:
+        """Called with each task's observation in turn. Returns the new state of the head of `config`."""
+        raise NotImplementedError
+
+    def fit_head(self, config: Config, state: Tensors | None = None) -> Tensors:
+        """Called before each evaluation, for each set of head settings. Returns the tensors that `predict` needs."""
         return {}
 
     @abstractmethod
-    def predict(self, inputs: Tensor, heads: Sequence[Head], task: TaskInfo | None) -> list[Prediction]:
-        """One prediction for each head; they all route alike. `task` is given only if `needs_task`."""
+    def predict(self, inputs: Tensor, heads: Sequence[FittedHead], task: TaskInfo | None) -> list[Prediction]:
+        """Called for each batch of an evaluation or of a saved model's images.
+
+        Args:
+            inputs: (images, channels, size, size). An image's answer must not depend on the others.
+            heads: They all have the same router, so they can share their passes.
+            task: The images' task, if the method `needs_task`.
+
+        Returns:
+            A prediction for each head.
+        """
 
     def needs_company(self, task: TaskInfo | None) -> bool:
-        """Whether `predict` takes statistics from its batch."""
+        """Return whether `predict` takes statistics from its batch, as only an evaluation may."""
         return False
 
     @abstractmethod
     def macs(self, image: Tensor) -> tuple[int, int]:
-        """Multiply-accumulates of the unchanged network, and of one pass as it is run here."""
+        """Return the multiply-accumulates on one input of the unchanged network, and of a pass as it is run here."""

@@ -1,12 +1,13 @@
 """The upper bound: all the tasks' images at once."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from grlora.backbones import Tensors
 from grlora.data.stream import Task, TaskInfo
 from grlora.methods.base import Method
-from grlora.methods.sequential_lora import SequentialLora
-from grlora.methods.small_net import MixedTaskMethod
+from grlora.methods.small_net.base import MixedTaskMethod
+from grlora.methods.vit.sequential_lora import SequentialLora
 
 
 class Joint(Method):
@@ -14,8 +15,9 @@ class Joint(Method):
 
     is_sequential = False
     keeps_images = True
+    ignores: ClassVar = {"eval.every"}
 
-    def lesson(self, task: Task, stream: Sequence[Task]) -> Task | None:
+    def training_task(self, task: Task, stream: Sequence[Task]) -> Task | None:
         self.stream = stream
         return Task.joined(stream) if task is stream[-1] else None
 

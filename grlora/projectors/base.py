@@ -3,18 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
 from grlora.backbones import Tensors
-from grlora.config import schema
+from grlora.config import Config, Section, Share, setting
 from grlora.errors import InputError
+from grlora.parts import Part
 
 
 @dataclass(frozen=True)
 class Layers:
-    """A projector's view of the attention layers, on the current task's images."""
+    """A projector's view of one adapted site in every layer, on the current task's images."""
 
     task: int  # Counted from 0.
     # (layers, width, width): the uncentred covariance of each layer's input, under the shared weight W.
@@ -34,21 +35,40 @@ class Sharing:
     relaxable: list[Tensor] | None = None  # For each layer, the frozen basis that IRGP may relax.
 
 
-class Projector(ABC):
-    """It keeps no state: what `remember` returned for earlier tasks comes back as `memory`, also on resuming."""
+class Energy(Section):
+    prefix = "projector"
 
-    reads: ClassVar[set[str]] = set()  # The `projector.*` settings that it uses.
-    defaults: ClassVar[dict[str, Any]] = {}
+    epsilon: Share | list[Share] = setting(0.99, "ε, the share of energy that a subspace keeps; or one a layer.")
+    epsilon_step: float = setting(0.0, "Added to ε with each task.", ge=0, lt=1)
 
-    def __init__(self, settings: schema.Projector) -> None:
-        self.settings = settings
+
+class Projector(Part, ABC):
+    """Divides a LoRA's updates. It is asked about each adapted site in turn, and on every worker.
+
+    It keeps no state: what `remember` returned for earlier tasks comes back as `memory`, also after a resume.
+
+    Attributes:
+        settings: The run's `projector.*` settings.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.settings: Any = config.of(Energy)
 
     @abstractmethod
     def plan(self, layers: Layers, memory: list[Tensors]) -> Sharing:
-        """Called before each task but the first, which goes wholly into the shared weight."""
+        """Called before each task but the first, which goes wholly into the shared weight.
+
+        Args:
+            layers: The site's inputs on this task's images. Each of its covariances costs a pass over them.
+            memory: What `remember` returned for each earlier task.
+
+        Returns:
+            How this task's updates are divided. The first worker's answer is used.
+        """
 
     def remember(self, layers: Layers, memory: list[Tensors]) -> Tensors:
-        """Called after each task, with its update merged. The result is saved in the task's checkpoint."""
+        """Called after each task, with its update merged. Returns tensors for the task's checkpoint."""
         return {}
 
 
@@ -60,7 +80,7 @@ def per_layer(values: Any, layers: int, key: str) -> list[Any]:
     return values
 
 
-def epsilons(settings: schema.Projector, layers: int, task: int) -> list[float]:
+def epsilons(settings: Energy, layers: int, task: int) -> list[float]:
     """ε for each layer at this task."""
     starts = per_layer(settings.epsilon, layers, "projector.epsilon")
     return [min(1.0, start + task * settings.epsilon_step) for start in starts]

@@ -1,18 +1,22 @@
 """LoRA-DRS's drift-resistant space, which GR-LoRA uses by default."""
 
-from typing import ClassVar
-
 import torch
 
-from grlora import subspace
 from grlora.backbones import Tensors
-from grlora.projectors.base import Layers, Projector, Sharing, epsilons
+from grlora.config import Positive, Section, setting
+from grlora.projectors import subspace
+from grlora.projectors.base import Energy, Layers, Projector, Sharing, epsilons
 
 
 class Drs(Projector):
     """Share Π = gain · PPᵀ, where P spans the task's inputs with the earlier updates subtracted."""
 
-    reads: ClassVar = {"projector.epsilon", "projector.epsilon_step", "projector.gain"}
+    energy = Energy
+
+    class Settings(Section):
+        prefix, stage = "projector", "second"
+
+        gain: Positive | None = setting(None, "Scales the `drs` projector; null is 1/√k for k directions.")
 
     def plan(self, layers: Layers, memory: list[Tensors]) -> Sharing:
         covariances = layers.subtracted_covariances()

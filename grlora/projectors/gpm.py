@@ -6,10 +6,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from grlora import subspace
 from grlora.backbones import Tensors
-from grlora.projectors.base import Layers, Projector, Sharing, epsilons
-from grlora.projectors.relaxation import SEARCH_KEYS
+from grlora.projectors import subspace
+from grlora.projectors.base import Energy, Layers, Projector, Sharing, epsilons
+from grlora.projectors.relaxation import Penalty, Search
 
 
 def frozen_bases(memory: list[Tensors]) -> list[Tensor]:
@@ -19,7 +19,7 @@ def frozen_bases(memory: list[Tensors]) -> list[Tensor]:
 class Gpm(Projector):
     """The shared branch changes only inputs outside U, the space that earlier tasks used."""
 
-    reads: ClassVar = {"projector.epsilon", "projector.epsilon_step"}
+    energy = Energy
     defaults: ClassVar = {"projector.epsilon": 0.95}
 
     def plan(self, layers: Layers, memory: list[Tensors]) -> Sharing:
@@ -41,7 +41,7 @@ class Gpm(Projector):
 class Irgp(Gpm):
     """The same, but the part of U that the new task's gradient needs may be rescaled."""
 
-    reads: ClassVar = Gpm.reads | SEARCH_KEYS | {"projector.beta"}
+    search, penalty = Search, Penalty
 
     def plan(self, layers: Layers, memory: list[Tensors]) -> Sharing:
         return replace(super().plan(layers, memory), relaxable=frozen_bases(memory))

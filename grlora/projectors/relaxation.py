@@ -4,9 +4,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from grlora import distributed, subspace
+from grlora.config import Count, Section, Share, Weight, setting
+from grlora.projectors import subspace
+from grlora.runtime import distributed
 
-SEARCH_KEYS = {"projector.zeta", "projector.search_images", "projector.search_energy"}
+
+class Search(Section):
+    prefix, stage = "projector", "second"
+
+    zeta: Share = setting(0.9, "ζ: a frozen direction is relaxed if its cosine with the gradient's space is ≥ ζ.")
+    search_images: Count = setting(64, "Images behind the gradient of each search for directions to relax.")
+    search_energy: Share | None = setting(None, "The share of that gradient's energy that is kept; null is ε.")
+
+
+class Penalty(Section):
+    prefix, stage = "projector", "second"
+
+    beta: Weight = setting(1.0, "β, the weight of the penalty ‖S − I‖².")
 
 
 class Relaxation:

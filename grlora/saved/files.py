@@ -8,11 +8,10 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from grlora.backbones import Tensors
 from grlora.config import Config
 from grlora.errors import InputError
-from grlora.methods import method_class
 from grlora.methods.base import BUFFER
+from grlora.plan.stored import stored_config
 from grlora.store.checkpoints import pack, task_name, unpack
 from grlora.store.folder import PARTIAL, Folder
 
@@ -41,28 +40,39 @@ def read_description(folder: Folder) -> dict[str, Any]:
     return description
 
 
-def tensor_files(description: Mapping[str, Any]) -> list[str]:
-    return [*map(task_file, range(len(description["tasks"]))), HEAD]
+def model_files(description: Mapping[str, Any]) -> list[str]:
+    """Its tensors, and the user's plug-in files."""
+    code = [name for name in description.get("sha256", ()) if re.fullmatch(r"[^/]+\.py", name)]
+    return [*map(task_file, range(len(description["tasks"]))), HEAD, *code]
 
 
-def read_tensors(folder: Folder, name: str, description: Mapping[str, Any]) -> Tensors:
+def read_file(folder: Folder, name: str, description: Mapping[str, Any]) -> Any:
+    """The tensors in one of a model's files, or the text of a plug-in."""
     try:
         content = folder.read(name)
         if "sha256" in description and description["sha256"].get(name) != hashlib.sha256(content).hexdigest():
             raise OSError("its checksum is not the one in model.json")
-        return unpack(content)
+        return content.decode() if name.endswith(".py") else unpack(content)
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"{folder}/{name} is missing or damaged ({error}). Run the command that trained it again."
         ) from None
 
 
+def stored_model_config(folder: Folder, trust_code: bool, projector: str | None) -> Config:
+    """The config of the model in `folder`. The arguments are those of `stored_config`."""
+    description = read_description(folder)
+    return stored_config(
+        description["config"], lambda name: read_file(folder, name, description), folder, trust_code, projector
+    )
+
+
 def sound_description(folder: Folder) -> dict[str, Any] | None:
     """The description of the model in `folder`, if there is one and all its files are whole."""
     try:
         description = read_description(folder)
-        for name in tensor_files(description):
-            read_tensors(folder, name, description)
+        for name in model_files(description):
+            read_file(folder, name, description)
     except InputError:
         return None
     return description
@@ -76,6 +86,7 @@ def holds_model_of(folder: Folder, result: Mapping[str, Any]) -> bool:
 
 def write_model(
     target: Folder,
+    config: Config,
     settings: Mapping[str, Any],
     weights: str,
     tasks: list[list[str]],
@@ -83,7 +94,7 @@ def write_model(
     head: bytes,
 ) -> None:
     """Write a model from each task's checkpoint. An earlier one stays until this one is whole and has been checked."""
-    replaced, staging = method_class(Config.from_flat(settings)).replaced, target / f".next{PARTIAL}"
+    method, staging = config.parts["method"], target / f".next{PARTIAL}"
     digests = {}
 
     def stage(name: str, content: bytes) -> None:
@@ -92,9 +103,11 @@ def write_model(
 
     try:
         for index, content in enumerate(records):
-            dropped = (BUFFER, *(replaced if index < len(tasks) - 1 else ()))
+            dropped = (BUFFER, *method.unneeded(config), *(method.replaced if index < len(tasks) - 1 else ()))
             stage(task_file(index), pack({k: v for k, v in unpack(content).items() if not k.startswith(dropped)}))
         stage(HEAD, head)
+        for name, source in config.sources.items():
+            stage(name, source.encode())
         description = {"format": FORMAT, "config": model_config(settings), "weights": weights, "tasks": tasks}
         staging.write_json(DESCRIPTION, description | {"sha256": digests})
         if (written := sound_description(staging)) is None:

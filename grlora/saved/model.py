@@ -1,10 +1,10 @@
 """A trained model: its folder, and predictions from it. The frozen backbone is not in the folder."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,12 +18,12 @@ from grlora.data.pictures import UnreadableError
 from grlora.data.stream import TaskInfo
 from grlora.data.views import Views
 from grlora.errors import InputError
-from grlora.machine import default_device
-from grlora.methods import method_class
-from grlora.methods.base import Head
-from grlora.saved.files import HEAD, model_folder, read_description, read_tensors, task_file
+from grlora.methods.base import FittedHead
+from grlora.runtime.machine import default_device
+from grlora.saved.files import HEAD, model_folder, read_description, read_file, stored_model_config, task_file
 from grlora.store.folder import Folder
 
+PREDICTING = "drs"  # Only training uses a projector, so this one stands in for a user's own.
 LEAST_COMPANY = 16
 NO_STATISTICS = (
     "This model was saved without batch-norm statistics, so it takes them from the images that it is given: at least "
@@ -38,15 +38,17 @@ class Predicted(NamedTuple):
 
 
 class Model:
-    def __init__(self, folder: Folder, device: torch.device, changes: Mapping[str, Any]) -> None:
+    """What `load` returns. `class_names` lists its classes, and `config` holds its settings."""
+
+    def __init__(self, folder: Folder, config: Config, device: torch.device) -> None:
         description = read_description(folder)
         # Whatever its evaluation did, a saved model must not let an image's company change the answer.
-        self.config = Config.from_flat(description["config"] | dict(changes) | {"eval.batch_norm": "stored"})
+        self.config = config.replace({"eval.batch_norm": "stored"})
 
         def tensors(name: str) -> Tensors:
-            return {key: tensor.to(device) for key, tensor in read_tensors(folder, name, description).items()}
+            return {key: tensor.to(device) for key, tensor in read_file(folder, name, description).items()}
 
-        self.method = method_class(self.config)(self.config, device)
+        self.method = self.config.parts["method"](self.config, device)
         if self.method.check(self.config) != description["weights"]:
             raise InputError(
                 f"{folder} was trained on other weights of {self.config.model.name} than model.weights="
@@ -59,7 +61,7 @@ class Model:
             self.method.absorb(self.tasks[-1], tensors(task_file(index)))
         self._names = [name for task in self.tasks for name in task.class_names]
         self.class_names = list(dict.fromkeys(self._names))  # Permuted tasks and domains repeat theirs.
-        self._head = Head(self.config, tensors(HEAD))
+        self.head = FittedHead(self.config, tensors(HEAD))
         self._views = Views(self.config, device)
 
     def predict(self, images: Iterable[Encoded | str], task: int | None = None) -> list[Predicted]:
@@ -103,7 +105,7 @@ class Model:
         inputs = views(collate(images, views).to(views.device))
         if task is not None and self.config.data.stream == "permuted":
             inputs = permute(inputs, task.permutation(self.config).to(views.device))
-        (prediction,) = self.method.predict(inputs, [self._head], task)
+        (prediction,) = self.method.predict(inputs, [self.head], task)
         pairs = zip(prediction.labels.tolist(), prediction.confidences.tolist(), strict=True)
         return [Predicted(self._names[label], confidence) for label, confidence in pairs]
 
@@ -132,14 +134,22 @@ def _is_one_image(images: object) -> bool:
     return isinstance(images, str | bytes | Path) or not isinstance(images, Iterable)
 
 
-def load_from(folder: Folder, device: str | None, weights: str | Path | None, pixel_max: float | None = None) -> Model:
+def load_from(
+    folder: Folder, device: str | None, weights: str | Path | None, trust_code: bool, pixel_max: float | None = None
+) -> Model:
     changes = {"model.weights": weights and str(weights), "data.pixel_max": pixel_max}
     given = {key: value for key, value in changes.items() if value is not None}
-    return Model(folder, torch.device(device) if device else default_device(), given)
+    config = stored_model_config(folder, trust_code, PREDICTING).replace(given)
+    return Model(folder, config, torch.device(device) if device else default_device())
 
 
 def load(
-    path: str | Path, device: str | None = None, weights: str | Path | None = None, pixel_max: float | None = None
+    path: str | Path,
+    device: str | None = None,
+    weights: str | Path | None = None,
+    pixel_max: float | None = None,
+    *,
+    trust_code: bool = False,
 ) -> Model:
     """Open a saved model.
 
@@ -148,8 +158,9 @@ def load(
         device: Such as `cpu` or `cuda:1`. By default, a GPU if there is one.
         weights: A local copy of the backbone's safetensors file.
         pixel_max: Replaces the setting `data.pixel_max`, for images of more than 8 bits.
+        trust_code: Run the plug-in method, head or router that the model holds. It can do anything that you can.
 
     Raises:
         InputError: If the model is missing or damaged, or the weights are not the ones that it was trained on.
     """
-    return load_from(model_folder(path), device, weights, pixel_max)
+    return load_from(model_folder(path), device, weights, trust_code, pixel_max)

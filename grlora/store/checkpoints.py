@@ -27,8 +27,8 @@ def task_name(index: int) -> str:
 
 
 class Checkpoints:
-    def __init__(self, run: Folder) -> None:
-        self.folder = run / "checkpoints"
+    def __init__(self, run: Folder, name: str = "checkpoints") -> None:
+        self.folder = run / name
 
     def save(self, index: int, content: bytes, facts: dict[str, Any], parent: str | None) -> Saved:
         """The JSON file is written last, so a checkpoint that has one is whole."""

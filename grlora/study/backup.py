@@ -3,11 +3,13 @@
 import gzip
 import json
 import zlib
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
+from grlora.config.former import ADDED, former_head_keys
+from grlora.plan.stored import without_folders
 from grlora.store.folder import Folder
-from grlora.study.files import FORMAT, STUDY
+from grlora.study.files import FORMAT, PLUGINS, STUDY
 from grlora.study.rows import Row
 
 BACKUP = "backup.json.gz"
@@ -18,7 +20,7 @@ def row_file(number: int) -> str:
 
 
 def stored_form(row: Row) -> dict[str, Any]:
-    return {field.name: getattr(row, field.name) for field in fields(row)}
+    return {field.name: getattr(row, field.name) for field in fields(row) if field.name != "catalogue"}
 
 
 def write_backup(folder: Folder, description: dict[str, Any], rows: list[Row]) -> None:
@@ -56,4 +58,17 @@ def read_rows(folder: Folder) -> tuple[list[Row], set[int]]:
                 continue
             found[row.number] = row
     copies = {each["number"]: Row(**each) for each in _read_backup(folder)["rows"] if each["number"] not in found}
-    return sorted((found | copies).values(), key=lambda row: row.number), set(copies)
+    return sorted(map(_migrated, (found | copies).values()), key=lambda row: row.number), set(copies)
+
+
+def _migrated(row: Row) -> Row:
+    if "code" in row.inputs:  # Format 1 has no digest of the code.
+        return row
+    settings, values = without_folders(ADDED | row.settings), without_folders(row.values)
+    return replace(row, settings=settings, values=values, head_keys=former_head_keys(row.settings))
+
+
+def read_sources(folder: Folder) -> dict[str, str]:
+    """The plug-in files that the study holds, by name. The rows have their digests."""
+    names = (name for name in (folder / PLUGINS).names() if name.endswith(".py"))
+    return {name: (folder / PLUGINS).read(name).decode(errors="replace") for name in names}

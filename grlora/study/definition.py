@@ -1,23 +1,25 @@
 """A study file: what is fixed, what is varied, and how it is searched."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.metadata import entry_points
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
 from grlora.backbones.small_nets import SMALL_NETS
-from grlora.config import FIELDS, Config
+from grlora.config import flatten
 from grlora.config.files import load_preset, read_yaml, yaml_files
-from grlora.config.schema import flatten
 from grlora.errors import InputError, unknown
-from grlora.methods import method_class
-from grlora.settings import default_preset
+from grlora.plan import Catalogue, default_preset
+from grlora.plan.builtin import SLOTS
+from grlora.plan.catalogue import builtin_settings
+from grlora.plan.stored import without_folders
 
 MAX_ROWS = 10_000
+BUILTIN_SEARCHES = ("grid", "random", "tpe")
 SEARCH_ONLY = {"trials", "hours", "heads_per_trial", "confirm"}
 WORKERS = "workers"  # Not a setting, but a scaling study can vary it.
 
@@ -51,14 +53,22 @@ class Definition(Strict):
     space: dict[str, Any] = {}
     variants: dict[str, dict[str, Any]] = {}
     seeds: list[Seed] = Field([1993], min_length=1)
-    search: Literal["grid", "random", "tpe"] = "grid"
+    search: str = "grid"  # Or random, tpe, or the name of an Optuna sampler.
+    search_options: dict[str, Any] = {}
     trials: int | None = Field(None, ge=1, le=MAX_ROWS)
     hours: float | None = Field(None, gt=0)
     heads_per_trial: int = Field(4, ge=1, le=64)
-    prune: bool = False
+    prune: bool | str = False  # Or the name of an Optuna pruner.
+    prune_options: dict[str, Any] = {}
     confirm: Confirm = Confirm()
     timed: bool = False
     keep_gb: float = Field(20, ge=0)
+    _catalogue: Catalogue = PrivateAttr(default_factory=Catalogue)
+
+    @property
+    def catalogue(self) -> Catalogue:
+        """It knows every plug-in that the study names."""
+        return self._catalogue
 
     @property
     def is_adaptive(self) -> bool:
@@ -83,35 +93,45 @@ def builtin_studies() -> dict[str, Traversable]:
     }
 
 
-def _checked(key: str, value: Any) -> Any:
+def _checked(key: str, value: Any, catalogue: Catalogue) -> Any:
     if key != WORKERS:
-        return Config.from_flat({key: value}).flat()[key]
+        return catalogue.checked(key, value)
     if type(value) is not int or value < 1:
         raise InputError(f"workers={value!r} must be a whole number, at least 1.")
     return value
 
 
-def _axis(key: str, given: Any) -> list[Any] | Range:
+def _axis(key: str, given: Any, catalogue: Catalogue) -> list[Any] | Range:
     if key == "seed":
         raise InputError("List seeds under 'seeds', not in the space.")
     if not isinstance(given, Mapping):
-        values = [_checked(key, value) for value in (given if isinstance(given, list) else [given])]
+        values = [_checked(key, value, catalogue) for value in (given if isinstance(given, list) else [given])]
         if not values or len(values) > MAX_ROWS:
             raise InputError(f"{key} must list from 1 to {MAX_ROWS} values.")
         return list({repr(value): value for value in values}.values())
     bounds = _validated(Range, given, key)
-    low, high = _checked(key, bounds.low), _checked(key, bounds.high)
+    low, high = _checked(key, bounds.low, catalogue), _checked(key, bounds.high, catalogue)
     if isinstance(low, str) or not low < high or (bounds.log and low <= 0):
         raise InputError(f"{key}: a range needs numbers with low < high, and with log: true, low > 0.")
     return Range(low=low, high=high, log=bounds.log)
 
 
-def parse_space(given: Mapping[str, Any], prefix: str = "") -> Space:
+def _references(given: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Each plug-in that settings or a space name, with its key, however they are nested."""
+    if isinstance(given, Mapping):
+        for name, value in given.items():
+            yield from _references(value, f"{path}.{name}" if path else str(name))
+    elif path in SLOTS:
+        values = given if isinstance(given, list) else [given]
+        yield from ((path, value) for value in values if isinstance(value, str) and ":" in value)
+
+
+def parse_space(given: Mapping[str, Any], catalogue: Catalogue, prefix: str = "") -> Space:
     space: Space = {}
     for name, value in given.items():
         key = f"{prefix}{name}"
-        is_section = isinstance(value, Mapping) and any(field.startswith(f"{key}.") for field in FIELDS)
-        inner = parse_space(value, f"{key}.") if is_section else {key: _axis(key, value)}
+        is_section = isinstance(value, Mapping) and any(field.startswith(f"{key}.") for field in catalogue.settings)
+        inner = parse_space(value, catalogue, f"{key}.") if is_section else {key: _axis(key, value, catalogue)}
         if repeated := space.keys() & inner.keys():
             raise InputError(f"{repeated.pop()} is given twice. Keep one.")
         space |= inner
@@ -125,7 +145,7 @@ def _validated(model: type[Strict], values: Mapping[str, Any], origin: str) -> A
         problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         where = ".".join(map(str, problem["loc"]))
         if problem["type"] == "extra_forbidden":
-            if where in FIELDS:
+            if where in builtin_settings():
                 raise InputError(f"{origin}: {where} is a setting. Put it under 'set' or 'space'.") from None
             known = [*model.model_fields, *(f"confirm.{name}" for name in Confirm.model_fields if model is Definition)]
             raise unknown(f"key in {origin}:", where, known) from None
@@ -149,10 +169,12 @@ def load_definition(
     settings: Mapping[str, Any],
     space: Mapping[str, Any],
     stored_preset: str | None = None,
+    sources: Mapping[str, str] | None = None,
 ) -> Definition:
     """A built-in study, a file or a file's content, under the command line's `options`, `--set` and `--space`.
 
-    `stored_preset` is that of the study in the output folder, and serves if no other is named.
+    `stored_preset` is that of the study in the output folder, and serves if no other is named. `sources`
+    holds a stored study's plug-in files.
     """
     study, settings = source if isinstance(source, str) else "the study", dict(settings)
     content = _read(source) if isinstance(source, str) else {"name": "study", **source}
@@ -163,11 +185,18 @@ def load_definition(
         raise InputError(f"{study}: 'when' must map presets or method families to parts of a study file.")
     untuned = {key: value for key, value in content.items() if key != "tuned"}
     base = _validated(Definition, untuned | dict(options), study)
+    catalogue = Catalogue(sources)
+
+    def include(*parts: Mapping[str, Any]) -> None:
+        for key, reference in (each for part in parts for each in _references(part)):
+            catalogue.include(key, reference)
+
+    include(flatten(base.set) | settings, base.space, *base.variants.values(), space)
     if "preset" not in base.model_fields_set:
-        values = flatten(base.set) | settings | dict.fromkeys((*parse_space(base.space), *space), "varied")
+        values = flatten(base.set) | settings | dict.fromkeys([*parse_space(base.space, catalogue), *space], "varied")
         base.preset = content["preset"] = stored_preset or default_preset(values)
-    config = Config.from_flat(load_preset(base.preset).settings | flatten(base.set) | settings)
-    family = "small-net" if config.model.name in SMALL_NETS else method_class(config).family
+    config = catalogue.config(load_preset(base.preset).settings | flatten(base.set) | settings)
+    family = "small-net" if config.model.name in SMALL_NETS else config.parts["method"].family
     for condition in (family, base.preset):
         content |= special.get(condition, {})
     tuned = content.pop("tuned", {})
@@ -177,14 +206,16 @@ def load_definition(
         content |= tuned
     definition: Definition = _validated(Definition, content | dict(options), study)
 
-    fixed, varied = flatten(definition.set), parse_space(space)
+    definition._catalogue = catalogue
+    include(flatten(definition.set) | settings, definition.space, *definition.variants.values())
+    fixed, varied = flatten(definition.set), parse_space(space, catalogue)
     if "seed" in fixed:
         raise InputError(f"{study}: list seeds under 'seeds', not under 'set'.")
-    own = parse_space(definition.space)
+    own = parse_space(definition.space, catalogue)
     if both := (fixed.keys() & own.keys()) | (settings.keys() & varied.keys()):
         raise InputError(f"{both.pop()} is both set and varied. Keep one.")
-    variants = {name: parse_space(each) for name, each in definition.variants.items()}
-    definition.set = {key: value for key, value in fixed.items() if key not in varied} | settings
+    variants = {name: parse_space(each, catalogue) for name, each in definition.variants.items()}
+    definition.set = without_folders({key: value for key, value in fixed.items() if key not in varied} | settings)
     definition.space = {key: axis for key, axis in own.items() if key not in settings} | varied
     definition.variants = _overridden(variants, settings, varied, definition.space)
     definition.seeds = list(dict.fromkeys(definition.seeds))
@@ -210,6 +241,12 @@ def _overridden(
 
 
 def _check_search(definition: Definition) -> None:
+    if definition.search_options and definition.search in BUILTIN_SEARCHES:
+        raise InputError("search_options need an Optuna sampler's name, such as search: TPESampler.")
+    if definition.prune_options and not isinstance(definition.prune, str):
+        raise InputError("prune_options need an Optuna pruner's name, such as prune: MedianPruner.")
+    if definition.search not in BUILTIN_SEARCHES and not (definition.trials or definition.hours):
+        raise InputError(f"search: {definition.search} must be grid, or an Optuna sampler with trials or hours.")
     if definition.is_adaptive:
         if not (definition.trials or definition.hours):
             raise InputError(f"search: {definition.search} needs a budget. Give trials or hours.")

@@ -16,7 +16,7 @@ from grlora.store.folder import Folder
 
 FORMAT = 2  # Format 1 has other defaults, and no backup.
 STUDY, RESULTS, CURVES = "study.json", "results.parquet", "curves.parquet"
-LOGS, PROGRESS = "logs", "progress.json"
+LOGS, PLUGINS, PROGRESS = "logs", "plugins", "progress.json"
 WRITTEN = ".written.json"  # The digest of each table and figure that the study wrote last.
 
 

@@ -5,10 +5,12 @@ from dataclasses import replace
 from grlora.errors import InputError
 from grlora.store.folder import Folder
 from grlora.study.definition import WORKERS, Definition
+from grlora.study.optuna_parts import Pruning
 from grlora.study.record import Record, kept_defaults, kept_preset
 from grlora.study.retention import requeue_winner
 from grlora.study.rows import Row, RowMaker, grouped
 from grlora.study.search import Search, contains
+from grlora.study.selection import should_prune
 
 
 class Plan:
@@ -20,8 +22,10 @@ class Plan:
             RowMaker(definition, kept_preset(folder, definition.preset), kept_defaults(folder)),
         )
         self.searches = [Search(self.maker, variant) for variant in definition.spaces if definition.is_adaptive]
-        # A search's rows are not known yet, so it is checked and sized on its corners.
-        self.examples = self.maker.corners() if self.searches else self.maker.grid()
+        # A search's rows are not known yet, so it is checked and sized at the ends of its ranges.
+        self.examples = self.maker.boundary_rows() if self.searches else self.maker.grid()
+        name = definition.prune
+        self._pruning = Pruning(name, definition.prune_options) if isinstance(name, str) else None
         self._is_confirming = not self.searches
         self._requeued: set[int] = set()
         self.reload(folder)
@@ -88,6 +92,11 @@ class Plan:
             row.status = "finished" if row.status == "finished" else "pending"
         self.record.save(row for row in self.rows if row.stage == "confirmation")
         return True
+
+    def should_prune(self, training: list[Row], task: int, tasks: int) -> bool:
+        if self._pruning:
+            return self._pruning.should_prune(training, self.rows, task)
+        return bool(self.definition.prune) and should_prune(training, self.rows, task, tasks)
 
     def _due(self) -> list[Row]:
         """Stored confirmations wait until the search has ended again."""

@@ -11,17 +11,17 @@ from typing import Any
 import pandas as pd
 import yaml
 
-from grlora.config import Config
 from grlora.config.files import Preset, load_preset
-from grlora.config.former import ADDED, CHANGED, former_defaults
+from grlora.config.former import CHANGED, former_defaults
 from grlora.errors import InputError
 from grlora.loop.result import curve_points, flat_metrics
-from grlora.methods import method_class
-from grlora.settings import LOCATING, effective, require_same, resolve
+from grlora.parts.loading import file_of
+from grlora.plan import LOCATING, require_same, require_same_code, resolve
+from grlora.plan.stored import own_parts
 from grlora.store.folder import Folder
 from grlora.study.backup import read_description, read_rows, row_file, stored_form, write_backup
 from grlora.study.definition import WORKERS
-from grlora.study.files import CURVES, FORMAT, RESULTS, STUDY
+from grlora.study.files import CURVES, FORMAT, PLUGINS, RESULTS, STUDY
 from grlora.study.rows import Row, RowMaker, grouped
 
 # Changing these does not take a run off its paper's protocol.
@@ -63,27 +63,42 @@ class Record:
             self.owner, self.seconds = stored["id"], stored["seconds"]
             require_same(self._procedure(stored["definition"]), self._procedure(self.definition.model_dump()), folder)
             self.rows, self.restored = read_rows(folder)
-            for row in self.rows if maker.kept else ():
-                row.settings = effective(Config.from_flat(ADDED | row.settings))
+            for row in self.rows:
+                row.catalogue = self.definition.catalogue
+                if row.result:
+                    require_same_code(row.version, row.inputs.get("code"), folder)
         else:
             folder.require_empty()
 
     @staticmethod
     def _procedure(definition: dict[str, Any]) -> dict[str, Any]:
         keys = ("search", "prune", "timed")
-        return {key: definition[key] for key in keys} | {"disjoint_classes": definition["confirm"]["disjoint_classes"]}
+        options = {key: definition.get(key, {}) for key in ("search_options", "prune_options")}
+        return (
+            {key: definition[key] for key in keys}
+            | options
+            | {"disjoint_classes": definition["confirm"]["disjoint_classes"]}
+        )
 
     def adopt(self, wanted: list[Row], stored: list[Row]) -> list[Row]:
         """Give each wanted row the state of its stored twin, or a new number. Returns stored rows with no twin."""
-        twins = {(same[0].variant, same[0].run): same for same in grouped(stored, "variant", "run")}
+        twins = {
+            (same[0].variant, same[0].run_without_code): same for same in grouped(stored, "variant", "run_without_code")
+        }
         by_number = {row.number: row for row in self.rows}
         unused = (number for number in itertools.count(1) if number not in by_number)
         for row in wanted:
-            if candidates := twins.get((row.variant, row.run)):
+            if candidates := twins.get((row.variant, row.run_without_code)):
                 old = candidates.pop(0)
-                row.number, row.result, row.log = old.number, old.result, old.log
-                if old.status in ("finished", "pruned"):  # Failed rows are tried again.
-                    row.status, row.version, row.settings = old.status, old.version, old.settings
+                row.number, is_kept = old.number, old.status in ("finished", "pruned")  # Failed rows are tried again.
+                # Format 1 has no digest of a projector that is named by its module.
+                is_same = all(row.inputs[name] == digest for name, digest in old.inputs.items() if name != "code")
+                if is_kept and not is_same:
+                    require_same(old.identity, row.identity, self.folder)
+                if is_same:  # Otherwise its plug-in has been mended, and it starts afresh.
+                    row.result, row.log = old.result, old.log
+                if is_kept:
+                    row.status, row.version = old.status, old.version
             else:
                 row.number = next(unused)
             by_number[row.number] = row
@@ -120,7 +135,8 @@ class Record:
         variants = {}
         for name, space in definition.spaces.items():
             fixed = maker.fixed_values(name)
-            defaults = maker.config(fixed, definition.seeds[0], "grid").flat() | {WORKERS: 1}
+            defaults = {key: each.default for key, each in definition.catalogue.settings.items()} | {WORKERS: 1}
+            defaults |= maker.config(fixed, definition.seeds[0], "grid").flat()
             variants[name] = {"defaults": {key: defaults[key] for key in space if key not in fixed}}
         description = {"format": FORMAT, "id": self.owner, "seconds": self.seconds, "keys": self.keys}
         description |= {
@@ -133,11 +149,18 @@ class Record:
         self.folder.write_json(STUDY, description)
         return description
 
+    def _resolved(self, preset: str | Preset, values: dict[str, Any]) -> dict[str, Any]:
+        return resolve(preset, values, self.definition.catalogue).effective()
+
+    def write_plugins(self) -> None:
+        for name, source in self.definition.catalogue.sources.items():
+            (self.folder / PLUGINS).write(name, source.encode())
+
     def _describe(self, row: Row) -> dict[str, Any]:
         """The columns that do not change as the row runs."""
         if self._described.get(row.number, (None,))[0] is not row:
-            preset = effective(resolve(self.maker.preset, self.maker.kept | {"method": row.config.method}))
-            changed = {k: v for k, v in row.settings.items() if k not in INCIDENTAL and preset.get(k) != v}
+            preset = self._resolved(self.maker.preset, self.maker.kept | {"method": row.config.method})
+            changed = {k: v for k, v in row.config.effective().items() if k not in INCIDENTAL and preset.get(k) != v}
             searched = self.definition.spaces[row.variant]
             self._described[row.number] = (
                 row,
@@ -146,7 +169,7 @@ class Record:
                     "variant": row.variant,
                     **{key: row.values.get(key, row.settings.get(key)) for key in self.keys},
                     "method": row.config.method,
-                    "keeps_images": method_class(row.config).keeps_images,
+                    "keeps_images": row.config.parts["method"].keeps_images,
                     "seed": row.seed,
                     "stage": row.stage,
                     "trial": row.trial,
@@ -188,14 +211,15 @@ class Record:
         chosen = (
             self.maker.kept | definition.set | {key: value for key, value in best[0].values.items() if key != WORKERS}
         )
-        today = effective(resolve(definition.preset, chosen))  # The preset may have changed since the study began.
+        today = self._resolved(definition.preset, chosen)  # The preset may have changed since the study began.
         chosen |= {
-            key: None for key, value in effective(resolve(self.maker.preset, chosen)).items() if today.get(key) != value
+            key: None for key, value in self._resolved(self.maker.preset, chosen).items() if today.get(key) != value
         }
-        content = {
-            "preset": definition.preset,
-            "set": {key: best[0].settings[key] for key in chosen if key in best[0].settings},
+        settings = {key: value for key, value in best[0].config.effective().items() if key in chosen}
+        settings |= {
+            key: f"{self.folder / PLUGINS}/{name}" for key, name in own_parts(settings).items() if file_of(name)
         }
+        content = {"preset": definition.preset, "set": settings}
         header = (
             f"# The best setting by validation accuracy: {score:.2f} over {len(best)} seed(s).\n"
             "# Run it with: grlora train best.yaml\n"

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from grlora.config import Config
+from grlora.config.text import short_hash
 from grlora.loop.single import config_for, kept_defaults
-from grlora.settings import default_preset
+from grlora.plan import default_preset
 from grlora.store.folder import Folder
-from grlora.study.backup import read_description, read_rows
+from grlora.study.backup import read_description, read_rows, read_sources
 from grlora.study.definition import SEARCH_ONLY, Definition, builtin_studies, load_definition
-from grlora.text import short_hash
 
 PATH_KEYS = ("data.path", "model.weights")
 
@@ -28,7 +28,9 @@ def _default_output(name: str, preset: str, settings: Mapping[str, Any]) -> str:
 
 def request_run(preset: str | None, settings: Mapping[str, Any], output: str | None) -> RunRequest:
     shown_preset = preset or default_preset(settings)
-    output = output or _default_output(config_for(preset, settings, {}).method, shown_preset, settings)
+    output = output or _default_output(
+        config_for(preset, settings, {}).method.rpartition(":")[2], shown_preset, settings
+    )
     kept = kept_defaults(Folder.at(output))
     config = config_for(preset, settings, kept)
     return RunRequest(config, kept, f"{config.method} on {shown_preset}", output)
@@ -53,9 +55,13 @@ def request_study(
     output: str | None,
 ) -> tuple[Definition, str]:
     """`study` is a built-in study's name, a study file, the content of one, or the folder of a stored study."""
+    sources = None
     is_location = isinstance(study, str) and study not in builtin_studies() and not Path(study).is_file()
     if is_location and (description := read_description(folder := Folder.at(str(study)))):
         study, output = _stored_content(folder, description), output or str(study)
+        sources = read_sources(folder)
     stored = read_description(Folder.at(output)) if output else None
-    definition = load_definition(study, options, settings, space, stored["definition"]["preset"] if stored else None)
+    definition = load_definition(
+        study, options, settings, space, stored["definition"]["preset"] if stored else None, sources
+    )
     return definition, output or _default_output(definition.name, definition.preset, settings)

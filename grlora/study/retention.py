@@ -4,12 +4,12 @@ import re
 from dataclasses import replace
 
 from grlora.loop.export import export_model, is_whole
+from grlora.runtime.versions import VERSION
 from grlora.saved.files import holds_model_of
 from grlora.store.folder import Folder
 from grlora.study.record import Record
 from grlora.study.rows import ENDED, Row, grouped
 from grlora.study.selection import ranked_settings
-from grlora.versions import VERSION
 
 
 def winner(rows: list[Row]) -> Row | None:
@@ -24,7 +24,7 @@ def winner(rows: list[Row]) -> Row | None:
 
 
 def _is_exportable(record: Record, row: Row) -> bool:
-    return bool(row.result and is_whole(record.folder / "trials" / row.training, row.result))
+    return bool(row.result and is_whole(record.folder / "trials" / row.training, row.config, row.result["tasks"]))
 
 
 def requeue_winner(record: Record, requeued: set[int]) -> bool:
@@ -44,12 +44,12 @@ def requeue_winner(record: Record, requeued: set[int]) -> bool:
 def export_winner(record: Record) -> None:
     if (row := winner(record.rows)) and row.result and _is_exportable(record, row):
         training = record.folder / "trials" / row.training
-        export_model(training, row.result, row.inputs["weights"], record.folder / "model")
+        export_model(training, row.config, row.result, row.inputs["weights"], record.folder / "model")
 
 
 def _discard(training: Folder) -> None:
     """Delete a training's own files, and each of its folders that they leave empty."""
-    for part in (training / "checkpoints", training / "heads", training):
+    for part in (training / "checkpoints", training / "features", training / "heads", training):
         for name in part.names():
             if re.fullmatch(r"(task-\d{3,}|[0-9a-f]{12})\.(json|safetensors)", name):
                 part.remove(name)

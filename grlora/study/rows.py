@@ -8,22 +8,30 @@ from typing import Any
 
 from grlora.config import Config
 from grlora.config.files import Preset
+from grlora.config.text import setting_text, short_hash
 from grlora.errors import InputError
-from grlora.settings import (
+from grlora.plan import (
+    Catalogue,
     check,
-    effective,
     head_identity,
-    reads,
     require_read,
     resolve,
     training_identity,
     with_validation,
 )
+from grlora.runtime.versions import VERSION
 from grlora.study.definition import WORKERS, Definition, Range
-from grlora.text import setting_text, short_hash
-from grlora.versions import VERSION
 
-UNCHECKED: tuple[str, ...] = ("gms.", "routing.", "lms.", "replay.", "ewc.", "train.lr", "train.head_lr")
+UNCHECKED: tuple[str, ...] = (
+    "gms.",
+    "routing.margin",
+    "routing.candidates",
+    "lms.",
+    "replay.",
+    "ewc.",
+    "train.lr",
+    "train.head_lr",
+)
 UNCHECKED += ("projector.zeta", "projector.beta", "projector.gain")
 ENDED = ("finished", "pruned", "failed")
 
@@ -43,29 +51,38 @@ class Row:
     error: str | None = None
     result: dict[str, Any] | None = None
     version: str = VERSION
+    head_keys: list[str] = field(default_factory=list)  # Those of its settings that never change training.
+    catalogue: Catalogue | None = field(default=None, compare=False, repr=False)  # Not stored.
     log: str | None = None  # The name of its training's log, once that has begun.
 
     @cached_property
     def config(self) -> Config:
-        return Config.from_flat(self.settings)
+        assert self.catalogue, "A row that was only read back must not load the code that it names."
+        return self.catalogue.config(self.settings)
 
     @property
     def seed(self) -> int:
-        return self.config.seed
+        return int(self.settings["seed"])
 
     @cached_property
     def trained_as(self) -> dict[str, Any]:
         workers = {WORKERS: self.values[WORKERS]} if WORKERS in self.values else {}
-        return training_identity(self.config, self.inputs) | workers
+        return training_identity(self.settings, self.head_keys, self.inputs) | workers
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        return self.trained_as | head_identity(self.settings)
+        return self.trained_as | head_identity(self.settings, self.head_keys, self.inputs)
 
     @cached_property
     def run(self) -> str:
         """Equal for rows that differ only in values that they do not read."""
         return short_hash(self.identity)
+
+    @cached_property
+    def run_without_code(self) -> str:
+        """Equal for rows that differ only in what their plug-ins hold."""
+        code = {f"content of the {name}" for name in self.inputs.keys() - {"data", "weights"}}
+        return short_hash({key: value for key, value in self.identity.items() if key not in code})
 
     @cached_property
     def setting(self) -> str:
@@ -110,13 +127,13 @@ class RowMaker:
     def config(self, values: Mapping[str, Any], seed: int, stage: str) -> Config:
         definition = self.definition
         given = definition.set | {key: value for key, value in values.items() if key != WORKERS} | {"seed": seed}
-        config = resolve(self.preset, self.kept | given)
+        config = resolve(self.preset, self.kept | given, definition.catalogue)
         changes: dict[str, Any] = {}
         if stage != "confirmation":
             config = with_validation(config, {})
         if definition.confirm.disjoint_classes:
             changes["data.class_pool"] = "confirmation" if stage == "confirmation" else "tuning"
-            if "data.class_pool" not in reads(config):
+            if "data.class_pool" not in config.reads:
                 raise InputError("confirm.disjoint_classes needs a stream whose classes are drawn from an order.")
         return config.replace(changes) if changes else config
 
@@ -124,7 +141,7 @@ class RowMaker:
         config = self.config(values, seed, stage)
         if self.definition.prune and not config.eval.every:
             raise InputError("Pruning needs evaluations before the last task. Raise eval.every above 0.")
-        settings = effective(config)
+        settings = config.effective()
         # Checks read the data, so they run once for each set of the settings that they depend on.
         key = short_hash({name: value for name, value in settings.items() if not name.startswith(UNCHECKED)})
         if key not in self._inputs:
@@ -136,6 +153,8 @@ class RowMaker:
             self._inputs[key],
             list(self.fixed_values(variant or None)),
             stage,
+            head_keys=config.head_keys,
+            catalogue=self.definition.catalogue,
             **labels,
         )
 
@@ -154,7 +173,7 @@ class RowMaker:
         space = self.definition.space if variant is None else self.definition.spaces[variant]
         return {key: axis[0] for key, axis in space.items() if isinstance(axis, list) and len(axis) == 1}
 
-    def corners(self) -> list[Row]:
+    def boundary_rows(self) -> list[Row]:
         """Rows that take each searched value or bound in turn, to meet a bad one before any training."""
         rows = []
         for variant, space in self.definition.spaces.items():

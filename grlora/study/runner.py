@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from grlora.backbones.pretrained import outline
+from grlora.backbones.pretrained import weightless_model
 from grlora.backbones.small_nets import SMALL_NETS
 from grlora.cluster.allocation import Allocation, Placement, allocate, local_nodes
 from grlora.cluster.session import ray_session
 from grlora.config import Config
+from grlora.config.text import short_hash
 from grlora.errors import InputError
 from grlora.loop import Progress, Report, run_single
 from grlora.loop.single import claim
-from grlora.machine import default_device, limit_threads
-from grlora.settings import check, data_summary, require_alike
+from grlora.plan import check, data_summary, require_alike
+from grlora.runtime.machine import default_device, limit_threads
 from grlora.store.folder import Folder, portable
 from grlora.store.lease import leased
 from grlora.study.backup import BACKUP
@@ -28,7 +29,6 @@ from grlora.study.requests import RunRequest
 from grlora.study.retention import discard_unneeded, export_winner
 from grlora.study.schedule import Listener, Schedule
 from grlora.study.selection import ranked_settings, score
-from grlora.text import short_hash
 from grlora.tracking import PARENT, Tracker, check_store, tracking_uri
 from grlora.tracking.entries import TrackedRun
 
@@ -46,7 +46,7 @@ def is_small(config: Config) -> bool:
     model = config.model
     return (
         model.name in SMALL_NETS
-        or outline(model.name, model.image_size).embed_dim * model.image_size**2 <= 192 * 128**2
+        or weightless_model(model.name, model.image_size).embed_dim * model.image_size**2 <= 192 * 128**2
     )
 
 
@@ -132,6 +132,7 @@ def run_study(definition: Definition, output: str, placement: Placement, listene
         plan.reload(folder)
         record, status, summary = plan.record, "stopped", None
         record.write_description()
+        record.write_plugins()
         record.save(row for row in record.rows if row.number in record.restored or row.status == "pending")
         folder.remove(PROGRESS)
         record.write_tables()

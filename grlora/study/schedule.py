@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 from grlora.cluster.allocation import Allocation
 from grlora.errors import ATTEMPTS
+from grlora.runtime.versions import CODE_DIGEST
 from grlora.study.definition import WORKERS
 from grlora.study.entries import row_entry, study_entry
 from grlora.study.files import LOGS, PROGRESS
 from grlora.study.plan import Plan
 from grlora.study.retention import discard_unneeded
 from grlora.study.rows import Row, grouped
-from grlora.study.selection import should_prune
 from grlora.tracking import PARENT, Tracker
 
 TABLE_SECONDS = 10
@@ -81,10 +81,11 @@ class Schedule:
         """Without `output`, whose credentials must stay out of Tune's files."""
         return {
             "configs": [same[0].settings for same in grouped(rows, "run")],
+            "sources": self.definition.catalogue.sources,
             "folder": f"trials/{rows[0].training}",
             "log": f"{LOGS}/{rows[0].training}",
             "owner": self.record.owner,
-            "inputs": rows[0].inputs,
+            "inputs": rows[0].inputs | {"code": CODE_DIGEST},
             "workers": rows[0].values.get(WORKERS, self.workers),
             "threads": self.allocation.threads,
             "gpus": self.allocation.gpus,
@@ -100,7 +101,7 @@ class Schedule:
             done, tasks = results[0]["tasks_done"], results[0]["tasks"]
             if done == tasks:
                 self.end(trial, "finished")
-            elif self.definition.prune and should_prune(running.rows, self.plan.rows, done, tasks):
+            elif self.plan.should_prune(running.rows, done, tasks):
                 self.end(trial, "pruned")
             else:
                 self._track(running.rows)

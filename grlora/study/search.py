@@ -1,4 +1,4 @@
-"""Random and TPE search, and the confirmation runs that end them."""
+"""Adaptive search, and the confirmation runs that end it."""
 
 from typing import Any
 
@@ -6,13 +6,11 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from grlora.config import HEAD_KEYS
 from grlora.errors import InputError
-from grlora.study.definition import Range
+from grlora.study.definition import BUILTIN_SEARCHES, Range
+from grlora.study.optuna_parts import Sampling
 from grlora.study.rows import ENDED, Row, RowMaker, grouped
 from grlora.study.selection import ranked_settings, score
-
-optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 RANDOM_START = 8
 TRIES = 20
@@ -31,12 +29,16 @@ def contains(axis: list[Any] | Range | None, value: Any) -> bool:
 
 
 class Search:
-    """One variant's search. Optuna's history is rebuilt from the rows, so there is no other state to resume."""
+    """One variant's search. Optuna's history is rebuilt from the rows, so nothing else is stored."""
 
     def __init__(self, maker: RowMaker, variant: str) -> None:
         self.maker, self.definition, self.variant = maker, maker.definition, variant
         self.space = self.definition.spaces[variant]
         self.distributions = {key: _distribution(axis) for key, axis in self.space.items()}
+        settings = self.definition.catalogue.settings
+        self.head_keys = {key for key in self.space if key in settings and settings[key].stage == "head"}
+        name, options, seed = self.definition.search, self.definition.search_options, self.definition.seeds[0]
+        self.sampling = None if name in BUILTIN_SEARCHES else Sampling(name, options, seed, self.distributions)
         self.is_exhausted = False
 
     def own(self, rows: list[Row]) -> list[Row]:
@@ -70,15 +72,19 @@ class Search:
         if self.definition.search == "tpe":
             study.sampler = optuna.samplers.TPESampler(seed=sampler_seed, n_startup_trials=RANDOM_START)
             study.add_trials(map(self._observation, trials))
-        tried, refusal = {row.run for row in rows}, None
+        if self.sampling:
+            self.sampling.tell({each[0].trial or 0: self._observation(each) for each in trials})
+        tried, refusal, named = {row.run for row in rows}, None, self.sampling
         for attempt in range(TRIES):
-            if attempt == TRIES // 4:  # TPE keeps proposing its favourite.
-                study.sampler = sampler
+            if named:
+                named.withdraw(number)
+            if attempt == TRIES // 4:  # A sampler can keep proposing its favourite.
+                study.sampler, named = sampler, None
             try:
-                params = study.ask(self.distributions).params
+                params = named.ask(number) if named else study.ask(self.distributions).params
                 heads = [self._row(params, seeds[0], number)]
-                for _ in range(self.definition.heads_per_trial - 1 if self.space.keys() & HEAD_KEYS else 0):
-                    study.enqueue_trial({key: value for key, value in params.items() if key not in HEAD_KEYS})
+                for _ in range(self.definition.heads_per_trial - 1 if self.head_keys else 0):
+                    study.enqueue_trial({key: value for key, value in params.items() if key not in self.head_keys})
                     heads.append(self._row(study.ask(self.distributions).params, seeds[0], number))
             except InputError as error:  # Values that are fine alone may not fit together.
                 refusal = error

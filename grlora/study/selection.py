@@ -29,7 +29,7 @@ def rungs(tasks: int, every: int) -> set[int]:
     return {rung for each in wanted if (rung := math.ceil(each / every) * every) < tasks}
 
 
-def _best_after(training: Iterable[Row], task: int) -> float | None:
+def best_after(training: Iterable[Row], task: int) -> float | None:
     curves = [row.result["validation"]["curves"]["accuracy"] for row in training if row.result]
     return max(
         (curve[task - 1] for curve in curves if len(curve) >= task and curve[task - 1] is not None), default=None
@@ -38,6 +38,11 @@ def _best_after(training: Iterable[Row], task: int) -> float | None:
 
 def _stream(row: Row) -> tuple[object, ...]:
     return row.variant, row.seed, row.config.data
+
+
+def peers(first: Row, rows: Iterable[Row]) -> list[Row]:
+    """The rows that a pruner may compare `first` with."""
+    return [row for row in rows if row.stage == first.stage and _stream(row) == _stream(first)]
 
 
 def should_prune(training: Sequence[Row], rows: Iterable[Row], task: int, tasks: int) -> bool:
@@ -49,8 +54,7 @@ def should_prune(training: Sequence[Row], rows: Iterable[Row], task: int, tasks:
     first = training[0]
     if first.stage == "confirmation" or task not in rungs(tasks, first.config.eval.every):
         return False
-    comparable = (row for row in rows if row.stage == first.stage and _stream(row) == _stream(first))
-    bests = {group[0].training: _best_after(group, task) for group in grouped(comparable, "training")}
+    bests = {group[0].training: best_after(group, task) for group in grouped(peers(first, rows), "training")}
     own = bests.pop(first.training)
-    peers = [best for best in bests.values() if best is not None]
-    return own is not None and len(peers) >= FEWEST_PEERS and own < statistics.median([*peers, own])
+    others = [best for best in bests.values() if best is not None]
+    return own is not None and len(others) >= FEWEST_PEERS and own < statistics.median([*others, own])

@@ -8,7 +8,7 @@ from typing import Any
 from grlora.config import Config
 from grlora.errors import explain
 from grlora.loop.result import curve_points, flat_metrics
-from grlora.settings import LOCATING, effective
+from grlora.plan import LOCATING
 from grlora.store.folder import Folder
 from grlora.tracking.runs import PARENT, Entry, Tracker
 
@@ -44,7 +44,7 @@ class TrackedRun:
     """A run that is no part of a study, as one MLflow run. `owner` is the id in its folder's `run.json`."""
 
     def __init__(self, config: Config, name: str, folder: Folder, owner: str, uri: str | None = None) -> None:
-        self._settings, self._name, self._folder = effective(config), name, folder
+        self._settings, self._name, self._folder = config.effective(), name, folder
         self.result: dict[str, Any] | None = None
         self.whereabouts = ""  # Once it has ended: how to open it, or why it could not be written.
         self._tracker = Tracker(owner, folder, self._entry("running"), uri)

@@ -4,9 +4,9 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from grlora.saved.files import DESCRIPTION, read_description, tensor_files
+from grlora.runtime.versions import library_versions
+from grlora.saved.files import DESCRIPTION, model_files, read_description
 from grlora.store.folder import Folder
-from grlora.versions import library_versions
 
 warnings.filterwarnings("ignore", ".*An input example was not provided")  # It would be a user's image.
 
@@ -23,7 +23,7 @@ def save_model(model: Folder, target: Path) -> None:
         ParamSchema([ParamSpec("task", "long", 0)]),
     )
     with tempfile.TemporaryDirectory(prefix="grlora-") as staging:
-        model.copy_to(Folder.at(staging) / "model", [*tensor_files(read_description(model)), DESCRIPTION])
+        model.copy_to(Folder.at(staging) / "model", [*model_files(read_description(model)), DESCRIPTION])
         pyfunc.save_model(
             str(target),
             loader_module="grlora.serving",

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
+from grlora.config.text import setting_text
 from grlora.errors import explain, redact
 from grlora.store.folder import Folder
-from grlora.text import setting_text
 from grlora.tracking.store import connect, is_passing, is_server, tracking_uri
 
 PARENT = "parent"
@@ -154,7 +154,8 @@ class Tracker:
 
     def _write(self, key: str, entry: Entry) -> None:
         client = self._client = self._client or self._connect()
-        run = self._run(client, key, entry).info
+        found = self._run(client, key, entry)
+        run, known = found.info, found.data.params  # MLflow refuses a param that an earlier release spelt otherwise.
         last_step = max((step for _, step, _ in entry.steps), default=0)
         logged, state = self._logged.get(run.run_id, _Logged()), _Logged(last_step, entry.status, entry.name)
         if logged == state and key != PARENT and entry.status != "failed":  # It may have failed anew.
@@ -164,7 +165,7 @@ class Tracker:
             Metric(name, value, run.start_time + step, step) for name, step, value in entry.steps if step > logged.step
         ]
         metrics += [Metric(name, value, run.start_time, 0) for name, value in entry.metrics.items()]
-        params = [Param(name, setting_text(value)) for name, value in entry.params.items()]
+        params = [Param(name, setting_text(value)) for name, value in entry.params.items() if name not in known]
         tags = [RunTag(name, setting_text(value)) for name, value in (entry.tags | {"status": entry.status}).items()]
         client.log_batch(run.run_id, metrics, [] if logged.step else params, tags)
         if entry.documents or entry.files:

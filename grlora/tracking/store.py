@@ -19,9 +19,9 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from mlflow.utils.file_utils import local_file_uri_to_path
 from sqlalchemy import URL, make_url
 
+from grlora.config.text import short_hash
 from grlora.errors import InputError, explain, redact
 from grlora.store.folder import PARTIAL, Folder
-from grlora.text import short_hash
 
 # Without this, the UI opens on its pages for language-model traces.
 KIND = {"mlflow.experimentKind": "custom_model_development"}

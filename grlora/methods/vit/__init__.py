@@ -1,0 +1,1 @@
+"""Methods that learn new classes on a pre-trained ViT."""

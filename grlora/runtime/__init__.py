@@ -1,0 +1,1 @@
+"""The machine, the workers and the versions that a run has."""
