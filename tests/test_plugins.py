@@ -49,7 +49,7 @@ def test_the_study_holds_the_file_and_its_model_runs_it_only_on_trust(study, grl
         == Path("ideas/distil.py").read_text()
     )
     shutil.rmtree("ideas")
-    assert grlora("study", "out", "--seeds", "1993,1")[0] == 0 and len(study.jobs) == 4
+    assert "own copy of 'distil.py'" in grlora("study", "out", "--seeds", "1993,1")[1] and len(study.jobs) == 4
     assert grlora("train", "out/best.yaml", "--output", "best")[0] == 0
     write_classes(Path("new"), ["a", "b"], 5)
     for arguments in (["predict", "out", "new"], ["learn", "out", "--data", "new", "--output", "more"]):
@@ -65,7 +65,7 @@ def test_nothing_that_only_reads_runs_stored_code(study, grlora):
     Path("ideas/nearest_mean.py").write_text(Path("ideas/nearest_mean.py").read_text() + "open('ran', 'w').close()\n")
     heads = ["cosine", "ideas/nearest_mean.py:NearestMean"]
     study({"set": VIT | {"projector.kind": "ideas/soft.py:Soft"}, "space": {"head.kind": heads}})
-    assert len(study.jobs) == 1
+    assert len(study.jobs) == 1  # The head's own setting does not part the two trainings.
     Path("ran").unlink()
     sys.modules["grlora.parts.loading"]._module.cache_clear()
     assert grlora("status", "out")[0] == grlora("report", "out")[0] == 0
@@ -183,6 +183,14 @@ def test_the_contract_finds_a_setting_that_is_lost_idle_or_read_too_early(body, 
     Path("mine.py").write_text(f"{HEADER}class Mine(GrLora):\n {body}")
     with pytest.raises(AssertionError, match=message):
         testing.assert_reads_what_it_declares(testing.tiny_config({"method": "mine.py:Mine"}))
+
+
+def test_settings_of_any_type_are_stored_and_resume(workplace):
+    fields = "\n  prefix = 'mine'\n  layers: tuple[int, int] = (0, 1)\n  names: list[str] = Field(default_factory=list)"
+    Path("mine.py").write_text(f"{HEADER}from pydantic import Field\nclass Mine(GrLora):\n class S(Section):{fields}")
+    for _ in range(2):
+        result = package.train(set=VIT | {"method": "mine.py:Mine", "mine.layers": (1, 2)}, output="run", quiet=True)
+    assert (result["config"]["mine.layers"], result["config"]["mine.names"]) == ([1, 2], [])
 
 
 PROMPTED = """

@@ -13,7 +13,7 @@ class NearestMean(Head):
     needs_covariances = False
 
     class Settings(Section):
-        prefix, stage = "nearest", "head"
+        prefix = "nearest"
 
         temperature: Positive = setting(1.0, "Divides the distances before the softmax.")
 

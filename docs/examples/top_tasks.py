@@ -13,7 +13,7 @@ class TopTasks(Router):
     needs_covariances = False
 
     class Settings(Section):
-        prefix, stage = "routing", "head"
+        prefix = "routing"
 
         top: Count = setting(2, "How many tasks' modules each image tries.")
 

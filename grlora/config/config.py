@@ -36,7 +36,7 @@ class Config:
         assembler: Assembler,
     ) -> None:
         self._values = {
-            each.key(name): value for each in sections.values() for name, value in each.model_dump().items()
+            each.key(name): value for each in sections.values() for name, value in each.model_dump(mode="json").items()
         }
         vars(self).update({prefix: section for prefix, section in sections.items() if prefix})
         self.method: str = self._values["method"]

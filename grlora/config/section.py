@@ -73,8 +73,8 @@ class Section(BaseModel):
         found = {}
         for name, field in cls.model_fields.items():
             usage: Any = field.json_schema_extra or {}
-            stage = usage.get("stage") or cls.stage
-            found[cls.key(name)] = Declared(cls, field.default, field.description or "", stage, usage.get("when"))
+            default, stage = field.get_default(call_default_factory=True), usage.get("stage") or cls.stage
+            found[cls.key(name)] = Declared(cls, default, field.description or "", stage, usage.get("when"))
         return found
 
 

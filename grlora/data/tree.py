@@ -68,8 +68,10 @@ class Placed(NamedTuple):
 
 
 def _samples(files: list[Path], labels: list[int]) -> Samples:
+    batches = (files[start : start + 256] for start in range(0, len(files), 256))  # A future for each file is slow.
     with ThreadPoolExecutor() as pool:
-        digests = list(pool.map(lambda file: digest(file.read_bytes()), files))
+        parts = pool.map(lambda batch: [digest(file.read_bytes()) for file in batch], batches)
+        digests = [each for part in parts for each in part]
     return Samples.of(labels, digests, lambda rows: [files[row] for row in rows], lambda row: str(files[row]))
 
 

@@ -11,6 +11,7 @@ from grlora.config import Config, Section, When
 from grlora.config.core import CORE
 from grlora.config.section import Declared, validated
 from grlora.errors import InputError, unknown
+from grlora.heads import Head, Router
 from grlora.parts import Part
 from grlora.parts.loading import file_of, load_class, read_source, without_folder
 from grlora.plan.builtin import SLOTS, SMALL_NET_METHODS
@@ -62,6 +63,8 @@ def _offered(parts: tuple[type[Part], ...]) -> dict[str, Declared]:
         if strange := {*part.reads, *part.ignores, *part.only_when} - builtin_settings().keys() - offered.keys():
             raise unknown(f"setting in {part.__name__}:", strange.pop(), builtin_settings())
         offered |= {key: builtin_settings()[key] for key in part.reads if key not in offered}
+        if issubclass(part, Head | Router):  # They cannot reach training, whatever stage their sections give.
+            offered |= {key: offered[key]._replace(stage="head") for key in _declared(part.sections())}
     for part in parts:
         offered |= {
             key: offered[key]._replace(when=_both(offered[key].when, when))
@@ -100,7 +103,7 @@ class Catalogue:
 
     def __init__(self, sources: Mapping[str, str] | None = None) -> None:
         self.sources, self.settings = dict(sources or {}), dict(builtin_settings())
-        self._given, self._paths = set(self.sources), dict[str, str]()
+        self.given, self._paths = set(self.sources), dict[str, str]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Catalogue, (self.sources,)
@@ -118,7 +121,7 @@ class Catalogue:
 
     def include(self, key: str, reference: str) -> None:
         """Load a part as a user has named it, so that its settings are known."""
-        if (file := file_of(reference)) and file not in self._given:
+        if (file := file_of(reference)) and file not in self.given:
             self._read(file)
         self.part(key, reference)
 
@@ -159,7 +162,7 @@ class Catalogue:
         """A setting's value in its own type, whichever part it belongs to."""
         if key not in self.settings:
             raise unknown("setting", key, self.settings)
-        checked = validated(self.settings[key].section, {key: value}).model_dump()[key.rpartition(".")[2]]
+        checked = validated(self.settings[key].section, {key: value}).model_dump(mode="json")[key.rpartition(".")[2]]
         if key in SLOTS:
             self.part(key, checked)
             return without_folder(checked)

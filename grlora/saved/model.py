@@ -65,9 +65,14 @@ class Model:
         self._views = Views(self.config, device)
 
     def predict(self, images: Iterable[Encoded | str], task: int | None = None) -> list[Predicted]:
-        """A label and a confidence for each path, PIL image, file's bytes or uint8 array.
+        """Return a label and a confidence for each image.
 
-        A small net needs the images' `task`, counted from 1. A ViT finds the task by itself.
+        Args:
+            images: Paths, files' bytes, PIL images, or uint8 arrays of shape (height, width[, channels]); or one such.
+            task: The images' task, counted from 1. A small net needs it, and a ViT finds it by itself.
+
+        Raises:
+            InputError: If an image cannot be read.
         """
         return list(self.stream(images, task))
 

@@ -12,7 +12,7 @@ from grlora.cluster.allocation import Allocation, Placement, allocate, local_nod
 from grlora.cluster.session import ray_session
 from grlora.config import Config
 from grlora.config.text import short_hash
-from grlora.errors import InputError
+from grlora.errors import InputError, listed
 from grlora.loop import Progress, Report, run_single
 from grlora.loop.single import claim
 from grlora.plan import check, data_summary, require_alike
@@ -128,6 +128,8 @@ def run_study(definition: Definition, output: str, placement: Placement, listene
         if plan.pending():  # Now, before new rows are written. On a cluster it has to wait for the nodes.
             _require_alike(plan, placement, allocation)
     _introduce([row.config for row in plan.examples], plan.maker.kept, listener)
+    if stored := sorted(definition.catalogue.given):
+        listener.say(f"Using the study's own copy of {listed(stored)}, from its plugins folder.")
     with leased(folder, STUDY, BACKUP) as folder:
         plan.reload(folder)
         record, status, summary = plan.record, "stopped", None
