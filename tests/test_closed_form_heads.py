@@ -58,9 +58,7 @@ def test_fecam_is_the_mahalanobis_distance_under_shrunk_correlations():
     distances = []
     for features in FEATURES.view(5, 12, 7):
         covariance, identity = features.T.cov(), torch.eye(7)
-        shrunk = (
-            covariance + 2 * covariance.diag().mean() * identity + 2 * covariance[identity == 0].mean() * (1 - identity)
-        )
+        shrunk = covariance + 2 * covariance.diag().mean() * identity
         offsets = F.normalize(QUERIES) - F.normalize(features.mean(0), dim=0)
         distances.append((offsets @ (shrunk / shrunk.diag().outer(shrunk.diag()).sqrt()).inverse() * offsets).sum(1))
     assert_near(fitted("fecam", fecam__shrinkage=2)[0], -10 * torch.stack(distances, dim=1))

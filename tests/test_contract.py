@@ -15,8 +15,7 @@ from grlora.testing import assert_same_run, checkpoints, train, train_on_workers
 EVERY_SITE = ["value", "proj", "fc1", "fc2"]
 PLAIN = EVERY_METHOD | {
     "irgp-projector": tiny(projector__kind="irgp", augment__flip=True),
-    **{f"{name}-head": tiny(head__kind=name) for name in HEADS if name not in ("cosine", "fecam")},
-    "fecam-head": tiny("frozen", head__kind="fecam"),
+    **{f"{name}-head": tiny(head__kind=name) for name in HEADS if name != "cosine"},
     "random-features": tiny("frozen", head__kind="ridge", ridge__features=200),
     "joint-ridge": tiny("joint", head__kind="ridge", ridge__penalty=0.01),
     "every-site": tiny(

@@ -105,6 +105,7 @@ def test_a_failed_plug_in_can_be_mended_in_the_same_study(study):
     assert study(DISTIL)["status"].tolist() == ["finished"] * 2
 
 
+@pytest.mark.slow
 def test_an_edited_module_is_noticed_in_this_process_and_the_next(command, monkeypatch):
     monkeypatch.syspath_prepend("ideas")
     settings = VIT | {"projector.kind": "soft:Soft"}
@@ -116,6 +117,7 @@ def test_an_edited_module_is_noticed_in_this_process_and_the_next(command, monke
     assert "content of the projector" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_edited_package_never_gets_old_results(study, grlora, command):
     study({"set": VIT})
     grlora("train", *options(VIT), "--output", "run")

@@ -41,13 +41,14 @@ class LinearDiscriminant(Head):
 class Fecam(Head):
     """FeCAM (Goswami et al., 2023): Mahalanobis distance between unit vectors, under each class's own correlations.
 
-    A ViT's features can be negative, so there is no Tukey transform.
+    A ViT's features can be negative, so there is no Tukey transform. After layer norm they nearly sum to a constant,
+    and the paper's shrinkage off the diagonal would then leave the matrix singular, so there is none of that either.
     """
 
     class Settings(Section):
         prefix, stage = "fecam", "head"
 
-        shrinkage: Positive = setting(10.0, "γ: each covariance gains γ times its mean variance and mean covariance.")
+        shrinkage: Positive = setting(3.0, "γ: each covariance gains γ times its mean variance on its diagonal.")
 
     def fit(self, memory: Memory) -> Tensors:
         statistics, gamma = memory.statistics, self.config.of(Fecam.Settings).shrinkage
@@ -57,9 +58,7 @@ class Fecam(Head):
         for label in range(len(statistics)):
             covariance = statistics.covariance(label)
             variance = covariance.diagonal().mean().clamp(min=1e-6)
-            others = (covariance.sum() - covariance.trace()) / (width * (width - 1))
-            # A little more on the diagonal keeps a class of very few images invertible.
-            shrunk = covariance + gamma * ((1 + 1e-6) * variance * identity + others * (1 - identity))
+            shrunk = covariance + gamma * variance * identity
             deviations = shrunk.diagonal().sqrt()
             root = torch.linalg.cholesky(shrunk / deviations / deviations[:, None])
             whiteners.append(torch.linalg.solve_triangular(root, identity, upper=False).float())
