@@ -55,7 +55,7 @@ def test_its_study_is_reported_and_reopened_without_training(grlora):
     assert len(load("study").class_names) == 4
 
 
-def test_its_study_is_extended_and_mended_with_its_own_defaults(study):
+def test_its_study_is_extended_and_mended_with_its_own_defaults(study, stored):
     before, content = pd.read_parquet("study/results.parquet"), yaml.safe_load(Path("study.yaml").read_text())
     images = sorted(Path("images").glob("*.png"))
     labels = [each.label for each in load("study").predict(images)]
@@ -65,12 +65,15 @@ def test_its_study_is_extended_and_mended_with_its_own_defaults(study):
     assert [each.label for each in load("study").predict(images)] == labels
     study(content | {"seeds": [1993, 7]}, "study")
     (job,) = study.jobs
+    assert job["configs"][0]["seed"] == 7
+    if stored >= "0.3.0":
+        return
     assert "defaults of grlora 0.2" in study.output
     assert (job["configs"][0]["train.last_batch"], job["configs"][0]["augment.test_crop"]) == ("full", None)
     assert yaml.safe_load(Path("study/best.yaml").read_text())["set"]["train.last_batch"] == "full"
 
 
-@pytest.mark.parametrize("stored", ARCHIVES[1:2], ids=lambda archive: archive.stem, indirect=True)
+@pytest.mark.parametrize("stored", ARCHIVES[1:], ids=lambda archive: archive.stem, indirect=True)
 def test_its_search_on_wide_pictures_keeps_its_preset_and_its_squashing(grlora):
     before, expected = pd.read_parquet("search/results.parquet"), json.loads(Path("predictions.json").read_text())
     status, output, _ = grlora("study", "search.yaml", "--output", "search")

@@ -4,7 +4,7 @@ import hashlib
 from importlib.metadata import version
 from pathlib import Path
 
-VERSION = "0.3.0"  # Here, because cluster nodes and MLflow models run a copy that is not installed.
+VERSION = "0.4.0"  # Here, because cluster nodes and MLflow models run a copy that is not installed.
 LIBRARIES = ("torch", "torchvision", "timm", "numpy", "pillow", "pyarrow", "pydantic", "safetensors")
 
 
