@@ -1,102 +1,121 @@
 """Figures over the tasks: accuracy, module selection, the accuracy matrix, and each layer's relaxed share."""
 
+from collections.abc import Callable
+
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from grlora.cli import run_analysis
-from grlora_analysis.data import Study, column, finished
-from grlora_analysis.output import Chart, Section, chart, panels, writer
-from grlora_analysis.results import best_by_validation
+from grlora_analysis.data import Setting, Study, grouped
+from grlora_analysis.output import (
+    MOST_PANELS,
+    Chart,
+    Section,
+    chart,
+    heat_maps,
+    legend_below,
+    line_style,
+    panels,
+    share_scale,
+    title_panel,
+    writer,
+)
+from grlora_analysis.words import quoted
 
-MOST_LINES = 8
+MOST_LINES = 12
+BEST_LINES = 8  # Where there are more than that.
 
-
-def _points(study: Study, runs: pd.DataFrame, name: str) -> pd.DataFrame:
-    return study.curves[(study.curves["name"] == name) & study.curves["row"].isin(finished(runs)["row"])]
-
-
-def _lines(name: str, title: str, across: str, values: dict[str, dict[str, pd.DataFrame]]) -> list[Chart]:
-    """For each y label, each setting's mean over seeds, in a band of one standard deviation."""
-    values = {
-        label: lines for label, lines in values.items() if any(points["value"].any() for points in lines.values())
-    }
-    if not values:
-        return []
-    figure, plots = panels(len(values), width=4.6, height=3.6)
-    handles = {}
-    for (y_label, lines), plot in zip(values.items(), plots, strict=True):
-        for index, (label, points) in enumerate(lines.items()):
-            if len(points):
-                by_seed = points.groupby([across, "row"])["value"].mean().groupby(level=across)
-                mean, std = by_seed.mean(), by_seed.std()
-                (handles[label],) = plot.plot(mean, "o-", markersize=3, color=f"C{index}")
-                plot.fill_between(mean.index, mean - std, mean + std, color=f"C{index}", alpha=0.15, linewidth=0)
-        plot.set(xlabel="Tasks learnt" if across == "task" else "Layer", ylabel=y_label)
-        plot.xaxis.set_major_locator(MaxNLocator(integer=True))
-    columns = max(1, 60 * len(plots) // (8 + max(map(len, handles))))
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=min(columns, len(handles)))
-    return [chart(name, title, figure)]
+Measure = Callable[[pd.DataFrame], pd.DataFrame]  # From a setting's part of curves.parquet to the points to draw.
 
 
-def _relaxed_share(study: Study, runs: pd.DataFrame) -> pd.DataFrame:
-    relaxed, frozen = (
-        _points(study, runs, name).set_index(["row", "task", "index"])["value"] for name in ("relaxed", "frozen")
-    )
+def _named(name: str) -> Measure:
+    return lambda points: points[points["name"] == name]
+
+
+def _relaxed_share(points: pd.DataFrame) -> pd.DataFrame:
+    relaxed, frozen = (_named(name)(points).set_index(["row", "task", "index"])["value"] for name in ("relaxed", "frozen"))
     return (100 * relaxed / frozen[frozen > 0]).dropna().rename("value").reset_index()
 
 
-def _matrix(study: Study, runs: pd.DataFrame) -> Chart:
-    cells = _points(study, runs, "task_accuracy").pivot_table("value", "task", "index")
-    tasks = range(1, cells.shape[1] + 1)
-    figure, (plot,) = panels(width=4.6, height=3.6)
-    image = plot.pcolormesh(tasks, tasks, cells.reindex(tasks), cmap="viridis")
-    if len(tasks) <= 10:
-        for (after, task), value in cells.stack().dropna().items():
-            plot.text(
-                task,
-                after,
-                f"{value:.0f}",
-                ha="center",
-                va="center",
-                fontsize=7,
-                color="black" if image.norm(value) > 0.55 else "white",
-            )
-    plot.invert_yaxis()
-    plot.set(xlabel="Task tested", ylabel="Tasks learnt")
-    plot.locator_params(integer=True)
-    figure.colorbar(image, label="Test accuracy (%)")
-    return chart("accuracy-matrix", f"Accuracy matrix of {runs['label'].iloc[0]}, mean over seeds", figure)
+def _recycled_share(points: pd.DataFrame) -> pd.DataFrame:
+    later = _named("recycled")(points[points["task"] > 1])
+    return later.assign(value=100 * later["value"])
+
+
+BY_TASK = {"Test accuracy (%)": _named("test_accuracy"), "Module-selection accuracy (%)": _named("test_module_accuracy")}
+BY_LAYER = {"Relaxed share of the frozen space (%)": _relaxed_share, "Recycled share of the update (%)": _recycled_share}
+
+
+def _points(study: Study, setting: Setting) -> pd.DataFrame:
+    return study.curves[study.curves["row"].isin([run["row"] for run in setting.done])]
+
+
+def _lines(
+    study: Study, shown: dict[Setting, pd.DataFrame], name: str, title: str, across: str, measures: dict[str, Measure]
+) -> list[Chart]:
+    """A panel for each measure and stream: each setting's mean over seeds, in a band of one standard deviation."""
+    values = {y_label: {each: measure(points) for each, points in shown.items()} for y_label, measure in measures.items()}
+    values = {y_label: lines for y_label, lines in values.items() if any(p["value"].any() for p in lines.values())}
+    if not values:
+        return []
+    streams = grouped(shown, lambda setting: setting["stream"])
+    labels, handles = list(dict.fromkeys(setting["label"] for setting in shown)), {}
+    size = (4.6, 3.3) if len(streams) < 3 else (3.2, 2.7)
+    figure, plots = panels(len(values) * len(streams), 2 if len(streams) == 1 else min(len(streams), 4), *size)
+    for place, (y_label, lines) in enumerate(values.items()):
+        own = plots[place * len(streams) : (place + 1) * len(streams)]
+        for (stream, settings), plot in zip(streams.items(), own, strict=True):
+            for setting in (setting for setting in settings if len(lines[setting])):
+                by_seed = lines[setting].groupby([across, "row"])["value"].mean().groupby(level=across)
+                mean, std, style = by_seed.mean(), by_seed.std(), line_style(labels.index(setting["label"]))
+                (handles[setting["label"]],) = plot.plot(mean, **style | {"markersize": 4 if len(mean) <= 20 else 2})
+                band = (mean - std).clip(0, 100), (mean + std).clip(0, 100)
+                plot.fill_between(mean.index, *band, color=style["color"], alpha=0.12, linewidth=0)
+            plot.set(xlabel="Tasks learnt" if across == "task" else "Layer", ylabel=y_label)
+            plot.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+            title_panel(plot, study.data_cell(stream))
+        share_scale(own)
+    legend_below(figure, handles)
+    return [chart(name, title, figure)]
+
+
+def _matrices(study: Study, by_stream: list[list[Setting]]) -> list[Chart]:
+    grids = []
+    for setting in (study.best(settings) or settings[0] for settings in by_stream):
+        cells = _named("task_accuracy")(_points(study, setting)).pivot_table("value", "task", "index")
+        if cells.size:
+            title = ": ".join(filter(None, (study.data_cell(setting["stream"]), quoted(setting["label"]))))
+            grids.append((title, cells.reindex(range(1, cells.shape[1] + 1))))
+    if not grids:
+        return []
+    figure, _ = heat_maps(grids, "Task tested", "Tasks learnt", "Test accuracy (%)", digits=0)
+    return [chart("accuracy-matrix", "Accuracy matrix of the best by validation, mean over seeds", figure)]
+
+
+def _drawn(study: Study, by_stream: list[list[Setting]]) -> tuple[list[Setting], str]:
+    """As many settings as a reader can tell apart, the same in each panel, and the words that say which."""
+    settings = [setting for own in by_stream for setting in own]
+    if len({setting["label"] for setting in settings}) <= MOST_LINES:
+        return settings, ""
+    if study.is_adaptive:
+        return [setting for setting in settings if setting["role"] == "best"], ", for each search's best"
+    places: dict[str, int] = {}
+    for own in map(list, by_stream):
+        for place in range(BEST_LINES):
+            if best := study.best(own):
+                own.remove(best)
+                places[best["label"]] = min(place, places.get(best["label"], place))
+    labels = sorted(places, key=places.__getitem__)[:BEST_LINES]
+    return [setting for setting in settings if setting["label"] in labels], f", for the {len(labels)} best by validation"
 
 
 def curves(study: Study) -> Section:
-    settings = [runs for runs in study.settings() if len(finished(runs))]
-    if not settings:
-        return Section("Over the tasks")
-    shown, which = settings, ""
-    if len(settings) > MOST_LINES and not study.is_adaptive:
-        shown = sorted(settings, key=lambda runs: -column(runs, "val_last").mean())[:MOST_LINES]
-        which = f", for the {MOST_LINES} best settings by validation"
-    elif len(settings) > MOST_LINES:
-        shown, which = [runs for runs in settings if runs["role"].iloc[0] == "best"], ", for each search's best"
-    named = {runs["label"].iloc[0]: runs for runs in shown}
-
-    def each(name: str) -> dict[str, pd.DataFrame]:
-        return {label: _points(study, runs, name) for label, runs in named.items()}
-
-    by_task = {
-        "Test accuracy (%)": each("test_accuracy"),
-        "Module-selection accuracy (%)": each("test_module_accuracy"),
-    }
-    by_layer = {
-        "Relaxed share of the frozen space (%)": {label: _relaxed_share(study, runs) for label, runs in named.items()},
-        "Recycled share of the update (%)": {
-            label: points[points["task"] > 1].eval("value = 100 * value") for label, points in each("recycled").items()
-        },
-    }
-    charts = _lines("curves", f"Accuracy over the tasks (mean ± std over seeds){which}", "task", by_task)
-    charts += _lines("layers", f"Each layer, as a mean over the tasks after the first{which}", "index", by_layer)
-    best = None if study.is_adaptive else best_by_validation(settings)  # A search lists its best first.
-    return Section("Over the tasks", charts=[*charts, _matrix(study, settings[0] if best is None else best)])
+    by_stream = list(study.done_by_stream.values())[:MOST_PANELS]
+    settings, which = _drawn(study, by_stream)
+    shown = {setting: _points(study, setting) for setting in settings}
+    charts = _lines(study, shown, "curves", f"Accuracy over the tasks (mean ± std over seeds){which}", "task", BY_TASK)
+    charts += _lines(study, shown, "layers", f"Each layer, as a mean over the tasks after the first{which}", "index", BY_LAYER)
+    return Section("Over the tasks", charts=charts + _matrices(study, by_stream))
 
 
 if __name__ == "__main__":

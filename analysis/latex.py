@@ -6,7 +6,7 @@ import unicodedata
 _MATHS = {"±": "pm", "×": "times", "÷": "div", "·": "cdot", "∞": "infty", "√": "surd", "∑": "sum", "∂": "partial"}
 _MATHS |= {"≤": "leq", "≥": "geq", "≠": "neq", "≈": "approx", "∼": "sim", "∈": "in", "∝": "propto", "‖": "|"}
 _MATHS |= {"→": "rightarrow", "←": "leftarrow", "↔": "leftrightarrow", "↑": "uparrow", "↓": "downarrow"}
-_MATHS |= {"ℓ": "ell", "∇": "nabla", "ε": "epsilon", "ϵ": "epsilon", "µ": "mu"}
+_MATHS |= {"ℓ": "ell", "∇": "nabla", "ε": "epsilon", "ϵ": "epsilon", "µ": "mu", "✓": "surd"}
 _LETTERS = {"ß": "ss", "æ": "ae", "Æ": "AE", "œ": "oe", "Œ": "OE", "ø": "o", "Ø": "O", "ł": "l", "Ł": "L"}
 _ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",

@@ -1,111 +1,41 @@
-"""Tables and figures, and the files that they become."""
+"""Figures and sections, and the files that they become."""
 
-import csv
 import io
 import math
 import re
+import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import matplotlib
+import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
-from grlora.config.text import csv_text, short_hash
+from grlora.config.text import short_hash
 from grlora.store.folder import Folder
 from grlora.study.files import StudyFiles
 from grlora_analysis.data import Study, load
-from grlora_analysis.latex import latex_text
-from grlora_analysis.stats import Difference, Spread
+from grlora_analysis.stats import Spread
+from grlora_analysis.table import Table
 
+MOST_PANELS = 12  # Streams in one figure.
+MOST_NUMBERED = 144  # Cells of a heat map.
 STYLE = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.titlesize": 9,
+    "axes.titleweight": "bold",
     "legend.frameon": False,
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
     "text.parse_math": False,  # Users' text may hold dollar signs.
 }
-
-
-def _text(cell: Any) -> str:
-    if isinstance(cell, Spread):
-        return "–" if not cell.n else f"{cell.mean:.2f}" + (f" ± {cell.std:.2f}" if cell.n > 1 else "")
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
-        return "–"
-    if isinstance(cell, float):
-        return f"{cell:.2g}" if 0 < abs(cell) < 0.1 else f"{cell:.{0 if abs(cell) > 100 else 2}f}"
-    return str(cell)
-
-
-def _fields(name: str, cell: Any) -> dict[str, Any]:
-    """A cell as the numbers that a CSV holds."""
-    if isinstance(cell, Spread):
-        return {name: cell.mean, f"{name} std": cell.std}
-    if isinstance(cell, Difference):
-        return {name: cell.mean, f"{name} low": cell.low, f"{name} high": cell.high}
-    return {name: csv_text(cell) if isinstance(cell, str) else cell}
-
-
-@dataclass
-class Table:
-    name: str
-    title: str
-    header: list[str]
-    rows: list[list[Any]]
-    labels: int = 1  # The first columns, which hold text.
-    note: str = ""
-
-    def __post_init__(self) -> None:
-        """Drop the columns that are empty in every row."""
-        kept = [i for i in range(len(self.header)) if any(_text(row[i]) not in ("", "–") for row in self.rows)]
-        self.labels = sum(index < self.labels for index in kept)
-        self.header, *self.rows = ([row[index] for index in kept] for row in (self.header, *self.rows))
-
-    def without(self, *names: str) -> "Table":
-        rows = [
-            [None if name in names else cell for name, cell in zip(self.header, row, strict=True)] for row in self.rows
-        ]
-        return replace(self, rows=rows)
-
-    def text_rows(self) -> list[list[str]]:
-        return [[_text(cell) for cell in row] for row in self.rows]
-
-    def markdown(self) -> str:
-        def line(cells: Iterable[str]) -> str:
-            escaped = (
-                re.sub(r"[\\|*`<&~$]|\](?=\()|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(cell.split()))
-                for cell in cells
-            )
-            return f"| {' | '.join(escaped)} |\n"
-
-        rule = "|" + "---|" * self.labels + "--:|" * (len(self.header) - self.labels) + "\n"
-        return line(self.header) + rule + "".join(map(line, self.text_rows()))
-
-    def latex(self) -> str:
-        """A booktabs `tabular`, for the paper's own `table` and caption."""
-
-        def line(cells: Iterable[str]) -> str:
-            return " & ".join(map(latex_text, cells)) + " \\\\\n"
-
-        columns = "l" * self.labels + "r" * (len(self.header) - self.labels)
-        body = f"\\toprule\n{line(self.header)}\\midrule\n{''.join(map(line, self.text_rows()))}\\bottomrule\n"
-        comment = latex_text(f"{self.title}. {self.note}".strip())
-        return f"% {comment}\n\\begin{{tabular}}{{{columns}}}\n{body}\\end{{tabular}}\n"
-
-    def csv(self) -> str:
-        records = [
-            {k: v for name, cell in zip(self.header, row, strict=True) for k, v in _fields(name, cell).items()}
-            for row in self.rows
-        ]
-        buffer = io.StringIO()
-        names = list(dict.fromkeys(name for record in sorted(records, key=len, reverse=True) for name in record))
-        writer = csv.DictWriter(buffer, names, lineterminator="\n")
-        writer.writerow({name: csv_text(name) for name in names})
-        writer.writerows({name: value for name, value in record.items() if value == value} for record in records)
-        return buffer.getvalue()
 
 
 class Chart(NamedTuple):
@@ -122,9 +52,78 @@ def panels(count: int = 1, across: int = 3, width: float = 3.6, height: float = 
     return figure, [figure.add_subplot(down, across, index + 1) for index in range(count)]
 
 
+def title_panel(plot: Axes, title: str) -> None:
+    plot.set_title(textwrap.fill(title, 36))
+
+
+def share_scale(plots: Sequence[Axes]) -> None:
+    """Give panels of percentages one scale, which ends where percentages do."""
+    limits = [plot.get_ylim() for plot in plots if plot.has_data()] or [(0, 100)]
+    low, high = min(low for low, _ in limits), max(high for _, high in limits)
+    room = (min(high, 100) - max(low, 0)) / 50  # For a marker that lies on the limit.
+    for plot in plots:
+        plot.set_ylim(max(low, -room), min(high, 100 + room))
+
+
+def line_style(index: int) -> dict[str, Any]:
+    return {"color": f"C{index % 10}", "marker": "osD^v"[index % 5 if index < 10 else (index + 1) % 5], "markersize": 4}
+
+
+def error_bars(plot: Axes, places: Sequence[float], spreads: Sequence[Spread], **style: Any) -> Any:
+    """Means of percentages, with bars of one standard deviation that stay between 0 and 100."""
+    means, stds = np.array([each.mean for each in spreads]), np.array([each.std for each in spreads])
+    return plot.errorbar(places, means, np.clip([means, 100 - means], 0, stds), capsize=3, **style)
+
+
+def label_ticks(plot: Axes, levels: Sequence[str]) -> None:
+    is_long = max(map(len, levels)) * len(levels) > 36
+    texts = [level if len(level) <= 30 else f"{level[:16]}…{level[-13:]}" for level in levels]
+    step = math.ceil(len(levels) / 16)
+    style: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if is_long else {}
+    plot.set_xticks(range(0, len(levels), step), texts[::step], **style)
+
+
+def legend_below(figure: Figure, handles: Mapping[str, Any]) -> None:
+    """A legend that covers no data. The figure grows to hold it."""
+    width, height = figure.get_size_inches()
+    labels = [textwrap.fill(label, int(14 * width) - 8) for label in handles]
+    across = max(1, min(len(labels), int(14 * width) // (8 + max(map(len, labels)))))
+    figure.set_size_inches(width, height + 0.19 * math.ceil(sum(1 + each.count("\n") for each in labels) / across))
+    # Matplotlib would leave out a label that starts with an underscore.
+    figure.legend(handles.values(), [f" {each}" for each in labels], loc="outside lower center", ncols=across)
+
+
+def heat_maps(
+    grids: Sequence[tuple[str, pd.DataFrame]], across: str, down: str, unit: str, digits: int = 1
+) -> tuple[Figure, list[Axes]]:
+    """A panel for each title and its cells, all on one colour scale."""
+    cells = np.concatenate([grid.to_numpy(float).ravel() for _, grid in grids])
+    colours = ScalarMappable(Normalize(np.nanmin(cells), max(np.nanmax(cells), np.nanmin(cells) + 0.1)), "viridis")
+    longest = max(len(str(name)) for _, grid in grids for name in grid.index)
+    width = 1.6 + 0.07 * min(longest, 40) + 0.42 * np.clip(max(grid.shape[1] for _, grid in grids), 5, 12)
+    height = 1.3 + 0.26 * np.clip(max(len(grid) for _, grid in grids), 6, 24)
+    figure, plots = panels(len(grids), 2 if width > 4.6 or len(grids) == 4 else 3, float(width), float(height))
+    for (title, grid), plot in zip(grids, plots, strict=True):
+        values = grid.to_numpy(float)
+        plot.imshow(values, norm=colours.norm, cmap=colours.cmap, aspect="auto", interpolation="none")
+        for (y, x), value in np.ndenumerate(values) if values.size <= MOST_NUMBERED and values.shape[1] <= 12 else ():
+            if not np.isnan(value):
+                colour = "black" if colours.norm(value) > 0.55 else "white"
+                text = plot.text(x, y, f"{value:.{digits}f}", ha="center", va="center", fontsize=8, color=colour)
+                text.set_in_layout(False)
+        label_ticks(plot, [str(name) for name in grid.columns])
+        step = math.ceil(len(grid) / 24)
+        plot.set_yticks(range(0, len(grid), step), [str(name)[:60] for name in grid.index[::step]])
+        plot.set(xlabel=across, ylabel=down)
+        title_panel(plot, title)
+    figure.colorbar(colours, ax=plots, label=unit)
+    return figure, plots
+
+
 def chart(name: str, title: str, figure: Figure) -> Chart:
     png, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(png, format="png", dpi=160)
+    figure.set_layout_engine("none")  # Laying out is half the cost of drawing, and once is enough.
     figure.savefig(pdf, format="pdf")
     return Chart(name, title, png.getvalue(), pdf.getvalue())
 
@@ -135,6 +134,7 @@ class Section:
     tables: list[Table] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
     answer: str = ""
+    remark: str = ""  # A paragraph under the title.
 
     def __post_init__(self) -> None:
         self.tables = [table for table in self.tables if table.rows]
@@ -170,6 +170,11 @@ def save(section: Section, folder: Folder, prefix: str = "") -> None:
         (folder / "figures").write(f"{stem}.pdf", each.pdf)
 
 
+def nothing_or(section: Section) -> Section:
+    """What a script prints."""
+    return section if section.tables or section.charts else Section("", answer="There is nothing of this kind to show.")
+
+
 def writer(analysis: Callable[[Study], Section]) -> Callable[[Sequence[StudyFiles], Folder], Section]:
     """An analysis of one study, as a script runs it on several."""
 
@@ -177,6 +182,6 @@ def writer(analysis: Callable[[Study], Section]) -> Callable[[Sequence[StudyFile
         sections = [build(analysis, study, folder) for study in load(studies)]
         tables, charts = ([t for each in sections for t in each.tables], [c for each in sections for c in each.charts])
         answer = "\n".join(filter(None, (each.answer for each in sections)))
-        return Section("", tables, charts, answer if tables or charts else "There is nothing of this kind to show yet.")
+        return nothing_or(Section("", tables, charts, answer))
 
     return write

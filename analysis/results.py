@@ -1,15 +1,20 @@
-"""Accuracy for each setting, the answer to the study's question, and the runs that did not finish."""
+"""Accuracy for each setting, how the settings differ, and the runs that did not finish."""
 
-import json
-from functools import cache
-from importlib.resources import files
-
-import pandas as pd
+import math
+from typing import Any
 
 from grlora.cli import run_analysis
-from grlora_analysis.data import Study, column, describe, finished, unfinished_note
-from grlora_analysis.output import Section, Table, writer
-from grlora_analysis.stats import paired, spread
+from grlora.comparison import MOST_SEEDS
+from grlora_analysis.data import Setting, Study, finished, grouped, reads, settings_of, unfinished_note
+from grlora_analysis.headline import headline, progress_note
+from grlora_analysis.output import Section, writer
+from grlora_analysis.published import published
+from grlora_analysis.sampling import predictions_of
+from grlora_analysis.streams import stream_names
+from grlora_analysis.table import Table
+from grlora_analysis.tuned import protocol_note
+from grlora_analysis.verdicts import Difference, Group, verdicts
+from grlora_analysis.words import describe
 
 MOST_TRIALS = 15
 ACCURACIES = {
@@ -19,185 +24,123 @@ ACCURACIES = {
     "BWT": "test_bwt",
     "Ω new": "test_omega_new",
 }
-PAIRED_NOTE = (
-    "Δ is the mean paired difference by seed, with its 95% confidence interval. "
-    "Of twenty comparisons with no real difference, about one will exclude zero."
+METRICS_NOTE = (
+    "Last is the accuracy after the last task, and average its mean over the tasks. BWT is the change in old tasks' "
+    "accuracy, and Ω new the accuracy on each task just after it was learnt. n counts seeds."
+)
+DIFFERENCES_NOTE = (
+    "p is corrected in the same way. Detectable is the true difference that this study would find four times in five, "
+    "and seeds to settle is how many would make the Δ seen here detectable."
+)
+SAMPLING_NOTE = (
+    " Test set ± is how far Δ could move (95%) on other test images of the same classes. More seeds do not shrink it, "
+    "and the verdict leaves it out."
 )
 
 
-@cache
-def _published() -> dict[tuple[str, str, str], str]:
-    with files("grlora_analysis").joinpath("published.csv").open() as stream:
-        return {
-            (row.preset, row.method, row.changed): f"{row.last:.2f} ({row.source})"
-            for row in pd.read_csv(stream).itertuples()
-        }
-
-
-def published(study: Study, runs: pd.DataFrame) -> str:
-    """The paper's last accuracy, if these runs follow its protocol apart from the images held out."""
-    changed = json.loads(runs["changed"].iloc[0])
-    if "data.validation" not in study.definition["set"] and "data.validation" not in study.description["keys"]:
-        changed.pop("data.validation", None)
-    return _published().get(
-        (study.definition["preset"], runs["method"].iloc[0], json.dumps(changed, sort_keys=True)), ""
-    )
-
-
-def by_seed(runs: pd.DataFrame) -> pd.Series:
-    return finished(runs).set_index("seed")["test_last"]
-
-
-def best_by_validation(settings: list[pd.DataFrame]) -> pd.DataFrame | None:
-    done = [runs for runs in settings if len(column(runs, "val_last"))]
-    return max(done, key=lambda runs: (len(finished(runs)), round(column(runs, "val_last").mean(), 9)), default=None)
-
-
-def _reference(study: Study, settings: list[pd.DataFrame], runs: pd.DataFrame) -> pd.DataFrame | None:
-    """What a setting is compared with: its search's default, or in a grid the default or else the best."""
-    if study.is_adaptive:
-        same = (each for each in settings if each["variant"].iloc[0] == runs["variant"].iloc[0])
-        return next((each for each in same if each["role"].iloc[0] == "default"), None)
-    defaults = (each for each in settings if each["setting"].iloc[0] == study.description["default_setting"])
-    return next((each for each in defaults if len(finished(each))), best_by_validation(settings))
+def accuracies(setting: Setting) -> list[Any]:
+    return [len(setting.done), *(setting.spread(name) for name in ACCURACIES.values())]
 
 
 def settings_table(study: Study) -> Table:
-    settings, lines = list(study.settings()), []
-    shared = _reference(study, settings, settings[0]) if settings else None
-    for runs in settings:
-        reference = _reference(study, settings, runs) if study.is_adaptive else shared
-        is_reference = reference is not None and reference["setting"].iloc[0] == runs["setting"].iloc[0]
-        difference, verdict = None, "reference" if is_reference else ""
-        if reference is not None and not is_reference and len(finished(runs)):
-            difference = paired(by_seed(runs), by_seed(reference))
-            verdict = difference.verdict
-        accuracies = [spread(column(runs, name)) for name in ACCURACIES.values()]
-        lines.append(
-            [
-                runs["label"].iloc[0],
-                len(finished(runs)),
-                *accuracies,
-                difference,
-                verdict,
-                published(study, runs),
-                unfinished_note(runs),
-            ]
-        )
-    title = "Confirmation on fresh seeds" if study.is_adaptive else "Accuracy"
-    header = ["Setting", "n", *ACCURACIES, "Δ test last", "Verdict", "Published last", "Not finished"]
-    return Table("results", f"{title} (%, mean ± std over seeds)", header, lines, note=PAIRED_NOTE)
+    found = verdicts(study)
+    contrasts = {setting: group.contrast for group in found.groups for setting in group.settings}
+
+    def line(setting: Setting) -> list[Any]:
+        paper = published(study, setting)
+        return [
+            study.data_cell(setting["stream"]),
+            setting["label"],
+            *(describe(setting[key]) if reads(setting.runs[0], key) else "" for key in study.retuned),
+            *accuracies(setting),
+            *(contrasts[setting].cells(setting["setting"]) if setting in contrasts else [None, ""]),
+            f"{paper.last.mean:.2f} ({paper.source})" if paper else "",
+            unfinished_note(setting.runs),
+        ]
+
+    title = "Confirmation on fresh seeds" if study.is_adaptive else "Tuned, on fresh seeds" if study.retuned else "Accuracy"
+    header = ["Data", "Setting", *study.retuned, "n", *ACCURACIES]
+    header += ["Δ test last", "Verdict", "Published last", "Not finished"]
+    blocks = (list(map(line, settings)) for settings in study.by_stream.values())
+    note = f"{METRICS_NOTE} {found.note}".strip()
+    return Table.of_blocks("results", f"{title} (%, mean ± std over seeds)", header, blocks, labels=2, note=note)
 
 
-def tuned_table(study: Study) -> Table:
-    """Each variant's best setting against the first variant's, when each has had a search of its own."""
-    bests = [runs for runs in study.settings() if runs["role"].iloc[0] == "best" and len(finished(runs))]
-    lines = []
-    for runs in bests if len(bests) > 1 else []:
-        variant, difference = runs["variant"].iloc[0], None
-        if runs is not bests[0]:
-            difference = paired(by_seed(runs), by_seed(bests[0]))
-        trials = study.rows.loc[study.rows["variant"] == variant, "trial"].nunique()
-        accuracies = [spread(column(runs, name)) for name in ACCURACIES.values()]
-        verdict = difference.verdict if difference else "reference"
-        lines.append([runs["label"].iloc[0], trials, len(finished(runs)), *accuracies, difference, verdict])
-    header = ["Setting", "Trials", "n", *ACCURACIES, "Δ test last", "Verdict"]
-    return Table("tuned", "Each one's best, on fresh seeds (%, mean ± std)", header, lines, note=PAIRED_NOTE)
+def searched_table(study: Study) -> Table:
+    """Each variant's best setting against one of them, when each has had a search of its own."""
+
+    def line(group: Group, setting: Setting) -> list[Any]:
+        trials = len({run["trial"] for run in study.searched if run["variant"] == setting["variant"]})
+        labels = [study.data_cell(setting["stream"]), setting["label"]]
+        return [*labels, trials, *accuracies(setting), *group.contrast.cells(setting["setting"])]
+
+    found = verdicts(study)
+    header = ["Data", "Setting", "Trials", "n", *ACCURACIES, "Δ test last", "Verdict"]
+    blocks = ([line(group, setting) for setting in group.settings] for group in found.searched_groups)
+    title = "Each one's best, on fresh seeds (%, mean ± std)"
+    return Table.of_blocks("tuned", title, header, blocks, labels=2, note=found.note)
+
+
+def differences_table(study: Study) -> Table:
+    def line(group: Group, setting: Setting, each: Difference) -> list[Any]:
+        needed = each.seeds_needed
+        return [
+            *(study.data_cell(setting["stream"]), setting["label"], group.reference["label"]),
+            *(each.interval, each.p, each.verdict, each.detectable),
+            None if math.isnan(needed) else f"over {MOST_SEEDS}" if math.isinf(needed) else int(needed),
+            predictions_of(study).margin(setting, group.reference),
+        ]
+
+    found = verdicts(study)
+    header = ["Data", "Setting", "Reference", "Δ test last", "p", "Verdict", "Detectable", "Seeds to settle"]
+    blocks = ([line(group, *pair) for pair in group.differences()] for group in (*found.searched_groups, *found.groups))
+    table = Table.of_blocks("differences", "How sure each difference is", [*header, "Test set ±"], blocks, labels=3)
+    table.note = f"{found.note} {DIFFERENCES_NOTE}" + SAMPLING_NOTE * ("Test set ±" in table.header)
+    return table
 
 
 def trials_table(study: Study) -> Table:
     """A search's best trials. Test figures are left out, because nothing may be chosen by them."""
-    searched = finished(study.runs[study.runs["stage"] == "search"])
-    settings = [runs for _, runs in searched.groupby(["variant", "setting"], sort=False)] if len(searched) else []
-    settings.sort(key=lambda runs: (-len(runs), -round(runs["val_last"].mean(), 9)))
-    best_heads = {runs["label"].iloc[0]: runs for runs in reversed(settings)}
+    settings = settings_of(finished(study.searched)) if study.is_adaptive else []
+    streams = stream_names(setting["stream"] for setting in settings)
+    settings.sort(key=lambda setting: (-len(setting.done), -round(setting.spread("val_last").mean, 9)))
     keys = list(dict.fromkeys(key for variant in study.description["variants"] for key in study.varied(variant)))
-    lines = []
-    for runs in [runs for runs in settings if best_heads[runs["label"].iloc[0]] is runs][:MOST_TRIALS]:
-        row = runs.iloc[0]
-        values = ["" if key in row["unread"].split(",") else describe(row[key]) for key in keys]
-        lines.append([row["label"], *values, spread(runs["val_last"])])
+
+    def line(setting: Setting) -> list[Any]:
+        values = [describe(setting[key]) if reads(setting.runs[0], key) else "" for key in keys]
+        return [streams[setting["stream"]] * (len(streams) > 1), setting["label"], *values, setting.spread("val_last")]
+
+    best_heads = [same[0] for same in grouped(settings, lambda setting: setting["label"]).values()]
+    blocks = (list(map(line, own[:MOST_TRIALS])) for own in grouped(best_heads, lambda each: each["stream"]).values())
     note = (
         "The first are the best and the runners-up. Each is shown with its best head setting. "
         "An empty cell is a key that the trial does not read."
     )
-    return Table("trials", "The best trials, by validation accuracy", ["Trial", *keys, "Val last"], lines, note=note)
+    header = ["Data", "Trial", *keys, "Val last"]
+    return Table.of_blocks("trials", "The best trials, by validation accuracy", header, blocks, labels=2, note=note)
 
 
 def unfinished_table(study: Study) -> Table:
-    rows = study.runs[study.runs["status"].isin(["pruned", "failed"])]
-    rows = rows.reindex(columns=["label", "status", "error", "seed", "tasks_done", "val_reached"])
-    best_heads = rows.sort_values("val_reached", ascending=False).drop_duplicates(["label", "seed", "status"])
-    lines = best_heads.sort_index().fillna({"tasks_done": 0}).astype({"tasks_done": int}).to_numpy().tolist()
+    def label(run: dict[str, Any]) -> str:
+        return ", ".join([run["full_label"], *(f"{k}={describe(run[k])}" for k in study.retuned if reads(run, k))])
+
+    ended = (run for run in study.rows if run["status"] in ("pruned", "failed"))
+    best_heads = (
+        max(same, key=lambda run: run.get("val_reached") or 0)
+        for same in grouped(ended, lambda run: (label(run), run["seed"], run["status"])).values()
+    )
+    lines = [
+        [label(run), run["status"], run["error"], run["seed"], int(run.get("tasks_done") or 0), run.get("val_reached")]
+        for run in best_heads
+    ]
     header = ["Setting", "Status", "Cause", "Seed", "Tasks done", "Val then"]
     return Table("unfinished", "Pruned and failed runs", header, lines, 3, "No mean takes these in.")
 
 
-def _figure(runs: pd.DataFrame, metric: str) -> str:
-    mean, std, n = spread(column(runs, metric))
-    return f"{mean:.2f} ± {std:.2f}" if n > 1 else f"{mean:.2f}"
-
-
-def _verdicts(table: Table) -> str:
-    verdicts: dict[str, list[str]] = {}
-    for row in table.rows:
-        verdicts.setdefault(row[table.header.index("Verdict")], []).append(row[0])
-    reference = verdicts["reference"][0]
-    clear = [
-        f"{verdict.capitalize()} than {reference}: {'; '.join(labels[:4])}{' and more' * (len(labels) > 4)}."
-        for verdict in ("better", "worse")
-        if (labels := verdicts.get(verdict))
-    ]
-    if clear:
-        rest = ["No other difference stands out from the noise."] * (len(verdicts) > len(clear) + 1)
-        return " ".join([*clear, *rest])
-    if "within noise" in verdicts:
-        return f"Every difference from {reference} is within noise at this number of seeds."
-    return "Run more seeds to tell differences from noise."
-
-
-def _grid_answer(study: Study, table: Table) -> str:
-    settings = list(study.settings())
-    if (best := best_by_validation(settings)) is None:
-        return "No run has finished."
-    seeds = len(finished(best))
-    answer = (
-        f"Best by validation: {best['label'].iloc[0]}, with a last test accuracy of {_figure(best, 'test_last')} "
-        f"over {seeds} seed{'s' * (seeds > 1)}."
-    )
-    if "Verdict" not in table.header or len(settings) == 1:
-        return answer
-    return f"{answer} {_verdicts(table)}"
-
-
-def _search_answer(study: Study) -> str:
-    settings, answers = list(study.settings()), []
-    for best in (runs for runs in settings if runs["role"].iloc[0] == "best" and len(finished(runs))):
-        default = _reference(study, settings, best)
-        if default is not None and len(finished(default)):
-            difference = paired(by_seed(best), by_seed(default))
-            outcome = {"better": "beat", "worse": "did worse than"}.get(difference.verdict, "did not clearly beat")
-            search = " for ".join(filter(None, ("The search", best["variant"].iloc[0])))
-            answers.append(
-                f"{search} {outcome} the defaults on fresh seeds: {_figure(best, 'test_last')} against "
-                f"{_figure(default, 'test_last')}, a difference of {difference} ({difference.verdict})."
-            )
-    return " ".join(answers) or "The search has no confirmed result yet."
-
-
-def progress_note(study: Study) -> str:
-    left = int(study.rows["status"].isin(["pending", "running"]).sum())
-    return f"So far, with {left} row(s) still to finish: " if left else ""
-
-
 def results(study: Study) -> Section:
-    table, tuned = settings_table(study), tuned_table(study)
-    if tuned.rows:
-        answer = f"After a search for each. {_verdicts(tuned)}"
-    else:
-        answer = _search_answer(study) if study.is_adaptive else _grid_answer(study, table)
-    tables = [tuned, table, trials_table(study), unfinished_table(study)]
-    return Section("Results", tables, answer=progress_note(study) + answer)
+    makers = (searched_table, settings_table, differences_table, trials_table, unfinished_table)
+    answer = "\n".join(filter(None, (progress_note(study) + headline(study), protocol_note(study))))
+    return Section("Results", [make(study) for make in makers], answer=answer)
 
 
 if __name__ == "__main__":

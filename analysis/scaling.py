@@ -1,73 +1,184 @@
-"""Accuracy, time and memory against tasks, backbone, images and workers."""
+"""Error, time and memory against images, tasks, backbone size and workers, with power laws fitted to them."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullLocator
 
 from grlora.cli import run_analysis
-from grlora_analysis.data import Axis, Study, column, finished
-from grlora_analysis.efficiency import mean_cost
-from grlora_analysis.output import Section, Table, chart, panels, writer
-from grlora_analysis.sensitivity import label_ticks
+from grlora.config.stream import STREAM_KEYS
+from grlora_analysis.data import Run, Study, finished, grouped, measured, settings_of
+from grlora_analysis.efficiency import cost, run_cost
+from grlora_analysis.fits import PowerLaw, fit_power_law, held_out
+from grlora_analysis.output import Chart, Section, chart, legend_below, line_style, panels, writer
 from grlora_analysis.stats import spread
+from grlora_analysis.streams import stream_names
+from grlora_analysis.table import Table
+from grlora_analysis.words import joined
 
-SIZES = ("data.tasks", "data.classes", "data.train_per_class", "model.name", "model.image_size", "workers")
-HEADER = ["Test last", "Training (s)", "Evaluation (s)", "Peak memory (MB)"]
+MOST_LINES = 12
+MOST_SENTENCES = 6
+# For each key that is a size: what it is in a sentence, and on an axis.
+SIZES = {
+    "data.train_per_class": ("the images", "Training images in each class"),
+    "data.tasks": ("the tasks", "Tasks"),
+    "data.classes": ("the classes", "Classes"),
+    "model.name": ("the backbone's MACs", "Backbone GMACs"),
+    "model.image_size": ("the image's side", "Image side (pixels)"),
+    "workers": ("the workers", "Workers"),
+}
+ERROR, TRAINING = "Test error (%)", "Training (s)"
+MEASURES: dict[str, Callable[[Run], float]] = {
+    ERROR: lambda run: 100 - run["test_last"],
+    TRAINING: lambda run: run_cost(run, TRAINING),
+    "Evaluation (s)": lambda run: run["seconds_evaluate"],
+    "Peak memory (MB)": lambda run: run_cost(run, "Peak memory (MB)"),
+}
 
 
-def _lines(axis: Axis) -> list[list]:
-    return [
-        [
-            level,
-            spread(column(runs, "test_last")),
-            mean_cost(runs, "Training (s)"),
-            column(runs, "seconds_evaluate").mean(),
-            mean_cost(runs, "Peak memory (MB)"),
+@dataclass(eq=False)
+class Series:
+    """Runs that differ in one size and in nothing else."""
+
+    key: str
+    title: str  # The key, with the variant if others vary it too.
+    name: str  # What tells it from the key's other series.
+    levels: dict[str, list[Run]]
+
+    def size(self, run: Run) -> float:
+        """NaN for a size that is no number, such as all the images."""
+        size = run_cost(run, "Backbone GMACs") if self.key == "model.name" else run[self.key]
+        return float(size or math.nan)
+
+    def points(self, measure: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Sizes, seeds and figures."""
+        runs = [run for runs in self.levels.values() for run in runs if not math.isnan(self.size(run))]
+        sizes, seeds, figures = np.array([(self.size(r), r["seed"], MEASURES[measure](r)) for r in runs]).reshape(-1, 3).T
+        return sizes, seeds, figures
+
+    @cached_property
+    def laws(self) -> dict[str, PowerLaw]:
+        """Workers have their speed-up instead."""
+        laws = {measure: fit_power_law(*self.points(measure)) for measure in MEASURES if self.key != "workers"}
+        return {measure: law for measure, law in laws.items() if law}
+
+
+def _series(study: Study) -> Iterator[Series]:
+    for variant, runs in grouped([] if study.is_adaptive else finished(study.reported), lambda r: r["variant"]).items():
+        for key in (key for key in study.varied(variant) if key in SIZES):
+            left_out = (*STREAM_KEYS, key)
+            apart = grouped(runs, lambda run: (run["stream"].without(key), study.label(run, left_out)))  # noqa: B023
+            streams = stream_names(stream for stream, _ in apart)
+            has_labels = len({label for _, label in apart}) > 1
+            for (stream, label), own in apart.items():
+                levels = study.by_level(key, (run for setting in settings_of(own) for run in setting.runs))
+                name = ": ".join(filter(None, (streams[stream] * (len(streams) > 1), label * has_labels)))
+                if len(levels) > 1:
+                    yield Series(key, study.axis_title(key, variant), name, levels)
+
+
+def _speed_ups(series: Series) -> dict[str, tuple[float, float]]:
+    """For each number of workers, the speed-up over the fewest, and the efficiency in percent."""
+    seconds = {level: measured(runs, "seconds_total").mean for level, runs in series.levels.items()}
+    fewest = min(seconds, key=int)
+    speed_ups = {level: seconds[fewest] / each for level, each in seconds.items()}
+    return {level: (each, 100 * each * int(fewest) / int(level)) for level, each in speed_ups.items()}
+
+
+def _table(same: list[Series]) -> Table:
+    def block(series: Series) -> list[list[Any]]:
+        parallel = _speed_ups(series) if series.key == "workers" else {}
+        return [
+            [series.name, level, cost(runs, "Backbone GMACs").mean if series.key == "model.name" else None]
+            + [measured(runs, "test_last")]
+            + [spread(map(MEASURES[name], runs)).mean for name in costs]
+            + [*parallel.get(level, (None, None))]
+            for level, runs in series.levels.items()
         ]
-        for level, runs in finished(axis.rows).groupby("level", sort=False)
-    ]
+
+    key, title, costs = same[0].key, same[0].title, [name for name in MEASURES if name != ERROR]
+    header = ["Setting", key, "Backbone GMACs", "Test last", *costs, "Speed-up", "Efficiency (%)"]
+    note = "Speed-up is of training and evaluation together, without start-up. Memory is one worker's."
+    note *= key == "workers"
+    return Table.of_blocks(f"scaling-{title}", f"Scaling with {title}", header, map(block, same), labels=2, note=note)
 
 
-def _table(axis: Axis) -> Table:
-    header, lines, note = [axis.key, *HEADER], _lines(axis), ""
-    if axis.key == "workers":
-        fewest = min(lines, key=lambda line: int(line[0]))
-        for line in lines:
-            speed_up = (fewest[2] + fewest[3]) / (line[2] + line[3])
-            line += [speed_up, 100 * speed_up * int(fewest[0]) / int(line[0])]
-        header += ["Speed-up", "Efficiency (%)"]
-        note = "Speed-up is of training and evaluation together, without start-up. Memory is one worker's."
-    return Table(f"scaling-{axis.title}", f"Scaling with {axis.title}", header, lines, note=note)
+def _fits_table(study: Study, every: list[Series]) -> Table:
+    def line(series: Series, measure: str, law: PowerLaw) -> list[Any]:
+        predicted, found = held_out(*series.points(measure)) or (math.nan, math.nan)
+        miss = 100 * (predicted / found - 1)
+        return [series.title, series.name, measure, law.exponent, law.doubling, predicted, found, miss]
+
+    header = ["Size", "Setting", "Figure", "Exponent", "Factor for a doubling", "Predicted", "Measured", "Miss (%)"]
+    note = (
+        "Each figure is fitted as a constant for each seed times size to the exponent, with a 95% interval of its own. "
+        "The last three columns test the law: it is fitted again without the largest size, and predicts that one. "
+        "They need three sizes. A backbone's size is its MACs. An error of zero cannot be fitted."
+    ) + " Runs may have shared the machine, so their times are rough." * (not study.definition["timed"])
+    blocks = ([line(series, *each) for each in series.laws.items()] for series in every)
+    return Table.of_blocks("scaling-fits", "Power laws", header, blocks, labels=3, note=note)
 
 
-def _trend(axis: Axis) -> str:
-    lines = _lines(axis)
-    (start, accuracy, *costs), (end, final, *later) = lines[0], lines[-1]
-    return (
-        f"From {axis.key}={start} to {end}: last test accuracy {accuracy.mean:.2f} to {final.mean:.2f}, "
-        f"time ×{sum(later[:2]) / sum(costs[:2]):.2f}, peak memory ×{later[2] / costs[2]:.2f}."
-    )
+def _draw(plot: Axes, series: Series, measure: str, style: dict[str, Any]) -> Any:
+    sizes, _, figures = series.points(measure)
+    (handle,) = plot.plot(sizes, figures, linestyle="", alpha=0.8, **style)
+    if law := series.laws.get(measure):
+        along = np.geomspace(sizes.min(), sizes.max(), 20)
+        line, low, high = (np.minimum(each, 100 if measure == ERROR else np.inf) for each in law.at(along))
+        plot.plot(along, line, color=style["color"], linewidth=1)
+        plot.fill_between(along, low, high, color=style["color"], alpha=0.12, linewidth=0)
+    return handle
+
+
+def _chart(by_key: list[list[Series]]) -> Chart:
+    figure, plots = panels(len(MEASURES) * len(by_key), len(MEASURES), 2.7, 2.3)
+    names, handles = list(dict.fromkeys(series.name for same in by_key for series in same))[:MOST_LINES], {}
+    for column, measure in enumerate(MEASURES):
+        figures = np.concatenate([series.points(measure)[2] for same in by_key for series in same])
+        is_log = bool((figures > 0).all())
+        for same, plot in zip(by_key, plots[column :: len(MEASURES)], strict=True):
+            for series in (series for series in same if series.name in names):
+                handles[series.name] = _draw(plot, series, measure, line_style(names.index(series.name)))
+            sizes = sorted({float(f"{size:.3g}") for series in same for size in series.points(measure)[0]})
+            plot.set(xscale="log", xlabel=SIZES[same[0].key][1], ylabel=measure)
+            plot.set_xticks(sizes, [f"{size:g}" for size in sizes])
+            plot.xaxis.set_minor_locator(NullLocator())
+            if is_log:
+                low, high = figures.min() / 1.4, min(1.4 * figures.max(), 100 if measure == ERROR else np.inf)
+                plot.set(yscale="log", ylim=(low, high))
+                plot.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if 5 < high / low < 300 else (1,) if high / low > 5 else (1, 1.5, 2, 3, 5, 7)))
+                plot.yaxis.set_major_formatter("{x:g}")
+                plot.yaxis.set_minor_locator(NullLocator())
+    if named := {name: handle for name, handle in handles.items() if name}:
+        legend_below(figure, named)
+    return chart("scaling", "Error, time and memory against size: each run, and each power law with its 95% band", figure)
+
+
+def _trend(series: Series) -> str:
+    whose = f"{series.name}: " if series.name else ""
+    if series.key == "workers":
+        speed_ups = _speed_ups(series)
+        fewest, most = min(speed_ups, key=int), max(speed_ups, key=int)
+        return f"{whose}{most} workers are {speed_ups[most][0]:.2f} times as fast as {fewest}."
+    nouns = {ERROR: "the test error", TRAINING: "the training time"}
+    factors = [f"{noun} by {series.laws[measure].doubling}" for measure, noun in nouns.items() if measure in series.laws]
+    return f"{whose}Doubling {SIZES[series.key][0]} multiplies {joined(factors)}." if factors else ""
 
 
 def scaling(study: Study) -> Section:
-    axes = [axis for axis in study.axes() if axis.key in SIZES and len(finished(axis.rows))]
-    if not axes:
-        return Section("Scaling")
-    figure, plots = panels(3 * len(axes), 3, 3.2, 2.3)
-    for index, axis in enumerate(axes):
-        levels, accuracies, training, evaluation, memory = zip(*_lines(axis), strict=True)
-        accuracy_plot, time_plot, memory_plot = plots[3 * index : 3 * index + 3]
-        accuracy_plot.errorbar(
-            range(len(levels)), [a.mean for a in accuracies], [a.std for a in accuracies], fmt="o-", capsize=3
-        )
-        time_plot.plot(training, "o-", label="training")
-        time_plot.plot(evaluation, "o-", label="evaluation")
-        time_plot.legend()
-        memory_plot.plot(memory, "o-")
-        accuracy_plot.set_ylabel("Last test accuracy (%)")
-        time_plot.set(ylabel="Seconds", ylim=0)
-        memory_plot.set(ylabel="Peak memory (MB)", ylim=(0, 1.1 * max(memory)))
-        for plot in (accuracy_plot, time_plot, memory_plot):
-            label_ticks(plot, list(levels))
-            plot.set_xlabel(axis.key)
-    charts = [chart("scaling", "Accuracy, time and memory", figure)]
-    return Section("Scaling", [_table(axis) for axis in axes], charts, "\n".join(map(_trend, axes)))
+    every = list(_series(study))
+    by_key = list(grouped(every, lambda series: series.title).values())
+    trends = list(filter(None, map(_trend, every)))
+    if len(trends) > MOST_SENTENCES:
+        trends[MOST_SENTENCES - 1 :] = [f"The table of power laws has the other {len(trends) - MOST_SENTENCES + 1}."]
+    drawn = [same for same in by_key if any(len(series.points(ERROR)[0]) for series in same)]
+    tables = [*map(_table, by_key), _fits_table(study, every)]
+    return Section("Scaling", tables, [_chart(drawn)] if drawn else [], "\n".join(trends))
 
 
 if __name__ == "__main__":

@@ -2,122 +2,113 @@
 
 import itertools
 import warnings
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator
 
 from grlora.cli import run_analysis
-from grlora_analysis.data import Axis, Study, describe, finished, reading, unfinished_note
-from grlora_analysis.output import Chart, Section, Table, chart, panels, writer
-from grlora_analysis.results import PAIRED_NOTE
-from grlora_analysis.stats import paired, spread
+from grlora_analysis.data import Axis, Study, grouped, measured, reads, unfinished_note
+from grlora_analysis.output import (
+    MOST_PANELS,
+    Chart,
+    Section,
+    chart,
+    error_bars,
+    heat_maps,
+    label_ticks,
+    legend_below,
+    panels,
+    share_scale,
+    title_panel,
+    writer,
+)
+from grlora_analysis.stats import Spread, spread
+from grlora_analysis.table import Table
+from grlora_analysis.verdicts import seed_means, verdicts
+from grlora_analysis.words import describe
 
 FEWEST_TRIALS = 6
 HEAT_MAPS = [("projector.zeta", "projector.beta"), ("gms.weight", "gms.tau"), ("lms.weight", "gms.weight")]
 
 
-def seed_means(axis: Axis, metric: str) -> pd.DataFrame:
-    """Seeds by values. Each is a mean over the same combinations of the other keys, so that the values compare.
-
-    A combination counts for a seed only if it finished with every value that finished on that seed.
-    """
-    rows, levels = finished(axis.rows), axis.rows["level"].unique()
-    if not len(rows):
-        return pd.DataFrame(columns=levels, dtype=float)
-    context = rows[axis.others].map(repr).agg("|".join, axis=1) if axis.others else ""
-    cells = rows.assign(context=context).pivot_table(metric, ["seed", "context"], "level")
-    means = {seed: part.dropna(axis=1, how="all").dropna().mean() for seed, part in cells.groupby(level="seed")}
-    return pd.DataFrame(means).T.reindex(columns=levels)
+def _spreads(axis: Axis, metric: str) -> list[Spread]:
+    return [spread(seeds.values()) for seeds in seed_means(axis, metric).values()]
 
 
-def axis_table(axis: Axis) -> Table:
-    val, test = seed_means(axis, "val_last"), seed_means(axis, "test_last")
-    ran = [level for level in test if test[level].count()]
-    reference = axis.default if axis.default in ran else max(ran, key=lambda level: val[level].mean(), default=None)
-    lines = []
-    for level, rows in axis.rows.groupby("level", sort=False):
-        difference, verdict = None, ""
-        if level == reference:
-            verdict = "default" if level == axis.default else "best by validation"
-        elif level in ran:
-            difference = paired(test[level], test[reference])
-            verdict = difference.verdict
-        accuracies = [spread(means[level].dropna()) for means in (val, test)]
-        lines.append([level, accuracies[1].n, *accuracies, difference, verdict, unfinished_note(rows)])
-    header = [axis.key, "n", "Val last", "Test last", "Δ test last", "Verdict", "Not finished"]
-    averaged = f" Each seed's figure is a mean over {', '.join(axis.others)}." if axis.others else ""
-    return Table(
-        f"sensitivity-{axis.title}",
-        f"Last accuracy (%) against {axis.title}",
-        header,
-        lines,
-        note=PAIRED_NOTE + averaged,
-    )
+def key_table(study: Study, axes: list[Axis]) -> Table:
+    """One key, with a block for each stream."""
+
+    def block(axis: Axis) -> list[list[Any]]:
+        figures = zip(axis.levels.items(), _spreads(axis, "val_last"), _spreads(axis, "test_last"), strict=True)
+        return [
+            [study.data_cell(axis.stream), level, test.n, val, test, *found.axis_cells(axis, level), unfinished_note(runs)]
+            for (level, runs), val, test in figures
+        ]
+
+    first, found = axes[0], verdicts(study)
+    header = ["Data", first.key, "n", "Val last", "Test last", "Δ test last", "Verdict", "Not finished"]
+    note = found.note + f" Each seed's figure is a mean over {', '.join(first.others)}." * bool(first.others)
+    name, title = f"sensitivity-{first.title}", f"Last accuracy (%) against {first.title}"
+    table = Table.of_blocks(name, title, header, map(block, axes), labels=2, note=note.strip())
+    table.is_folded = not first.others  # The main table then has the same figures.
+    return table
 
 
-def _axes_chart(axes: list[Axis]) -> Chart:
-    figure, plots = panels(len(axes))
+def _axes_chart(study: Study, by_key: list[list[Axis]]) -> Chart:
+    axes = [axis for own in by_key for axis in own[:MOST_PANELS]]
+    streams = max(map(len, by_key))
+    figure, plots = panels(len(axes), min(streams, 4) if streams > 1 else 3, height=3)
+    handles = {}
     for axis, plot in zip(axes, plots, strict=True):
-        for name, shift in (("val", -0.06), ("test", 0.06)):
-            means = seed_means(axis, f"{name}_last")
-            places = np.arange(means.shape[1]) + shift
-            is_number = pd.api.types.is_numeric_dtype(axis.rows[axis.key])
-            plot.errorbar(places, means.mean(), means.std(), fmt="o-" if is_number else "o", capsize=3, label=name)
-        label_ticks(plot, list(means.columns))
-        plot.set(xlabel=axis.title, ylabel="Last accuracy (%)")
-    plots[0].legend()
+        is_number = all(type(runs[0][axis.key]) in (int, float) for runs in axis.levels.values())
+        for index, (name, metric) in enumerate({"Test": "test_last", "Validation": "val_last"}.items()):
+            if any(each.n for each in (spreads := _spreads(axis, metric))):
+                places = list(np.arange(len(spreads)) + 0.12 * index - 0.06)
+                style = ("o-", "s:")[index] if is_number else "os"[index]
+                handles[name] = error_bars(plot, places, spreads, fmt=style, color=("C0", "grey")[index], markersize=5)
+        label_ticks(plot, list(axis.levels))
+        plot.set(xlabel=axis.title, ylabel="Last accuracy (%)", xlim=(-0.4, len(axis.levels) - 0.6))
+        title_panel(plot, study.data_cell(axis.stream))
+    share_scale(plots)
+    legend_below(figure, handles)
     return chart("sensitivity", "Last accuracy against each setting (mean ± std over seeds)", figure)
 
 
-def label_ticks(plot: Axes, levels: list[str]) -> None:
-    is_long = sum(map(len, levels)) > 30
-    plot.set_xticks(
-        range(len(levels)), [level[:22] for level in levels], rotation=20 * is_long, ha="right" if is_long else "center"
-    )
+def _crossed(study: Study, down: Axis, across: Axis) -> pd.DataFrame:
+    cells = {
+        level: {other: measured(both, "test_last").mean for other, both in study.by_level(across.key, runs).items()}
+        for level, runs in down.levels.items()
+    }
+    return pd.DataFrame(cells).T.reindex(columns=list(across.levels)).dropna(how="all").dropna(axis=1, how="all")
 
 
-def _heat_maps(axes: list[Axis]) -> list[Chart]:
+def _heat_maps(study: Study) -> list[Chart]:
+    pairs = [
+        (down, across)
+        for down, across in itertools.permutations(study.axes, 2)
+        if (down.variant, down.stream) == (across.variant, across.stream) and (down.key, across.key) in HEAT_MAPS
+    ]
     charts = []
-    for down, across in itertools.permutations(axes, 2):
-        if down.variant != across.variant or (down.key, across.key) not in HEAT_MAPS:
-            continue
-        rows = finished(down.rows.join(across.rows["level"].rename("across"), how="inner"))
-        if not len(rows):
-            continue
-        cells = rows.pivot_table("test_last", "level", "across").reindex(
-            index=rows["level"].unique(), columns=rows["across"].unique()
-        )
-        figure, (plot,) = panels(width=4.2, height=3.2)
-        image = plot.imshow(cells, cmap="viridis", aspect="auto")
-        for (y, x), value in np.ndenumerate(cells.to_numpy()):
-            plot.text(
-                x,
-                y,
-                "" if np.isnan(value) else f"{value:.1f}",
-                ha="center",
-                va="center",
-                color="black" if image.norm(value) > 0.55 else "white",
-            )
-        plot.set_xticks(range(cells.shape[1]), cells.columns)
-        plot.set_yticks(range(cells.shape[0]), cells.index)
-        plot.set(xlabel=across.key, ylabel=down.key)
-        figure.colorbar(image, label="Last test accuracy (%)")
-        charts.append(
-            chart(
-                f"heat-map-{down.key}-{across.title}",
-                f"{down.key} by {across.key}, mean over the finished runs",
-                figure,
-            )
-        )
+    for same in grouped(pairs, lambda pair: (pair[0].title, pair[1].title)).values():
+        down, across = same[0]
+        grids = [(study.data_cell(pair[0].stream), _crossed(study, *pair)) for pair in same[:MOST_PANELS]]
+        if grids := [(title, grid) for title, grid in grids if grid.size]:
+            figure, _ = heat_maps(grids, across.key, down.key, "Last test accuracy (%)")
+            title = f"{down.key} by {across.key}, mean over the finished runs"
+            charts.append(chart(f"heat-map-{down.key}-{across.title}", title, figure))
     return charts
+
+
+def _reading(trials: pd.DataFrame, key: str) -> pd.DataFrame:
+    return trials.loc[[reads({"unread": unread}, key) for unread in trials["unread"]]]
 
 
 def searched_trials(study: Study, variant: str) -> pd.DataFrame:
     """One line for each trial and seed: its best head setting, and validation accuracy where it last was."""
-    rows = study.runs[(study.runs["stage"] == "search") & (study.runs["variant"] == variant)]
-    rows = rows[rows["status"].isin(["finished", "pruned"])]
+    rows = study.files.results.query("stage == 'search' and status in ('finished', 'pruned')")
+    rows = rows[rows["variant"] == variant]
     if not len(rows):
         return rows
     # A pruned trial's accuracy is over fewer classes, so compare it with the others after the same task.
@@ -135,7 +126,7 @@ def importances(trials: pd.DataFrame, keys: list[str]) -> pd.Series:
 
     features = {}
     for key in keys:
-        values = reading(trials, key)[key].reindex(trials.index)
+        values = _reading(trials, key)[key].reindex(trials.index)
         ranks = (
             values.rank() if pd.api.types.is_numeric_dtype(values) else pd.Series(pd.factorize(values)[0], values.index)
         )
@@ -149,7 +140,7 @@ def importances(trials: pd.DataFrame, keys: list[str]) -> pd.Series:
 def _search_chart(study: Study, variant: str, trials: pd.DataFrame, keys: list[str]) -> Chart:
     figure, plots = panels(len(keys), 4, 2.7, 2.2)
     for key, plot in zip(keys, plots, strict=True):
-        rows = reading(trials, key)
+        rows = _reading(trials, key)
         is_number = pd.api.types.is_numeric_dtype(rows[key])
         plot.scatter(rows[key] if is_number else rows[key].map(describe), rows["val_last"], s=14)
         axis = (study.definition["space"] | study.definition["variants"].get(variant, {}))[key]
@@ -160,6 +151,7 @@ def _search_chart(study: Study, variant: str, trials: pd.DataFrame, keys: list[s
             plot.tick_params(which="minor", labelbottom=False)
             plot.set_xlim(axis["low"] / 1.2, axis["high"] * 1.2)
         plot.set(xlabel=key, ylabel="Val last (%)")
+    share_scale(plots)
     return chart(f"search-{variant}", f"Finished trials against each key {variant}".strip(), figure)
 
 
@@ -174,21 +166,23 @@ def _search_section(study: Study) -> Section:
             f"From a forest fitted to the validation ranks of {len(trials)} trainings, with pruned ones ranked below "
             "those that went further. A key that few of them read cannot show its importance."
         )
-        lines = [[key, 100 * share, len(reading(trials, key))] for key, share in shares.items()]
+        lines = [[key, 100 * share, len(_reading(trials, key))] for key, share in shares.items()]
         header, title = ["Key", "Importance (%)", "Trainings that read it"], f"Parameter importance {variant}".strip()
         section.tables.append(Table(f"importance-{variant}", title, header, lines, note=note))
-        if shown := [key for key in shares.index if len(reading(finished(trials), key))]:
-            section.charts.append(_search_chart(study, variant, finished(trials), shown))
+        done = trials[trials["status"] == "finished"]
+        if shown := [key for key in shares.index if len(_reading(done, key))]:
+            section.charts.append(_search_chart(study, variant, done, shown))
     return section
 
 
 def sensitivity(study: Study) -> Section:
     if study.is_adaptive:
         return _search_section(study)
-    axes = [axis for axis in study.axes() if len(finished(axis.rows))]
-    return Section(
-        "Sensitivity", [axis_table(axis) for axis in axes], ([_axes_chart(axes)] if axes else []) + _heat_maps(axes)
-    )
+    by_key = list(grouped(study.axes, lambda axis: axis.title).values())
+    if not by_key or (study.retuned and len(by_key) == 1):  # The section on tuning shows that one curve.
+        return Section("Sensitivity", [key_table(study, axes) for axes in by_key])
+    charts = [_axes_chart(study, by_key), *_heat_maps(study)]
+    return Section("Sensitivity", [key_table(study, axes) for axes in by_key], charts)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,8 @@
-"""Means over seeds, and paired differences with their confidence intervals."""
+"""Means over seeds, intervals, and the Pareto front."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
-
-import pandas as pd
-from scipy import stats
 
 CONFIDENCE = 0.95
 
@@ -14,46 +12,32 @@ class Spread(NamedTuple):
     std: float  # With n − 1; NaN for one value.
     n: int
 
+    def __str__(self) -> str:
+        return "–" if not self.n else f"{self.mean:.2f}" + (f" ± {self.std:.2f}" if self.n > 1 else "")
 
-def spread(values: pd.Series) -> Spread:
-    return Spread(float(values.mean()), float(values.std(ddof=1)), len(values))
+
+def spread(values: Iterable[float]) -> Spread:
+    known = [value for value in values if not math.isnan(value)]
+    mean = math.fsum(known) / len(known) if known else math.nan
+    variance = math.fsum((value - mean) ** 2 for value in known) / (len(known) - 1) if len(known) > 1 else math.nan
+    return Spread(mean, math.sqrt(variance), len(known))
 
 
-class Difference(NamedTuple):
+class Interval(NamedTuple):
     mean: float
-    low: float
+    low: float  # NaN, like `high`, if there is too little to give one.
     high: float
-    n: int
-
-    @property
-    def verdict(self) -> str:
-        if math.isnan(self.low):
-            return "too few seeds to tell"
-        if self.low > 0 or self.high < 0:
-            return "better" if self.mean > 0 else "worse"
-        return "within noise"
+    style: str = "+.2f"
 
     def __str__(self) -> str:
-        interval = "" if math.isnan(self.low) else f" [{self.low:+.2f}, {self.high:+.2f}]"
-        return f"{self.mean:+.2f}{interval}" if self.n else "–"
-
-
-def paired(values: pd.Series, reference: pd.Series) -> Difference:
-    """Student's interval for the mean difference, over the seeds that both series have in their index."""
-    mean, std, n = spread((values - reference).dropna())
-    if n < 2:
-        return Difference(mean, math.nan, math.nan, n)
-    if n == 2 and std < 1e-9 < abs(mean):
-        # Accuracies are counts, so two differences are often equal by chance. That gives no interval.
-        return Difference(mean, math.nan, math.nan, n)
-    margin = stats.t.ppf((1 + CONFIDENCE) / 2, n - 1) * std / math.sqrt(n)
-    return Difference(mean, mean - margin, mean + margin, n)
+        bounds = "" if math.isnan(self.low) else f" [{self.low:{self.style}}, {self.high:{self.style}}]"
+        return "–" if math.isnan(self.mean) else f"{self.mean:{self.style}}{bounds}"
 
 
 def pareto_front(accuracies: list[float], costs: list[float]) -> list[bool]:
     """Whether each point has no other that is at least as accurate and as cheap, and better in one."""
     points = list(zip(accuracies, costs, strict=True))
     return [
-        not any(a >= accuracy and c <= cost and (a, c) != (accuracy, cost) for a, c in points)
+        not math.isnan(cost) and not any(a >= accuracy and c <= cost and (a, c) != (accuracy, cost) for a, c in points)
         for accuracy, cost in points
     ]

@@ -10,13 +10,15 @@ if TYPE_CHECKING:
     from grlora.api import open_study, run_study, train
     from grlora.cluster.train_func import train_func
     from grlora.cluster.trainable import trainable
+    from grlora.comparison import compare
     from grlora.saved.model import load
 
-__all__ = ["InputError", "load", "open_study", "run_study", "train", "train_func", "trainable"]
+__all__ = ["InputError", "compare", "load", "open_study", "run_study", "train", "train_func", "trainable"]
 __version__ = VERSION
 
 # Imported on first use, so that `grlora --help` needs no torch and `load` needs no Ray.
 _HOMES = {
+    "compare": "grlora.comparison",
     "load": "grlora.saved.model",
     "train_func": "grlora.cluster.train_func",
     "trainable": "grlora.cluster.trainable",

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from grlora.cluster.allocation import Placement
+from grlora.comparison import compare as compare
 from grlora.config import flatten
 from grlora.errors import InputError
 from grlora.study.child import in_child

@@ -1,0 +1,153 @@
+"""The answer to a study's question, in sentences."""
+
+import math
+import statistics
+
+from grlora.comparison import BETTER, MOST_SEEDS, TOO_FEW, WITHIN_NOISE, WORSE
+from grlora_analysis.data import Setting, Study, finished
+from grlora_analysis.references import BEST, CHOSEN, wish_of
+from grlora_analysis.sampling import predictions_of
+from grlora_analysis.tuned import edge_warning, fixed_rate_remark
+from grlora_analysis.verdicts import Difference, Group, verdicts
+from grlora_analysis.words import counted, joined, quoted
+
+MOST_NAMED = 3
+
+
+def _name(setting: Setting) -> str:
+    """Where each variant has had a search, its best goes by the variant's name."""
+    return quoted(setting["label"].replace(", best", "") if setting["role"] == "best" else setting["label"])
+
+
+def _with(group: Group, verdict: str) -> list[tuple[Setting, Difference]]:
+    found = [pair for pair in group.differences() if pair[1].verdict == verdict]
+    return sorted(found, key=lambda pair: -abs(pair[1].delta))
+
+
+def _clauses(group: Group, verdict: str) -> list[str]:
+    found = _with(group, verdict)
+    if len(found) <= MOST_NAMED:
+        return [f"{_name(setting)} is {abs(each.delta):.1f} points {verdict}" for setting, each in found]
+    return [f"{len(found)} settings are {abs(found[-1][1].delta):.1f} to {abs(found[0][1].delta):.1f} points {verdict}"]
+
+
+def _conclusion(group: Group) -> str:
+    """A clause, for the caller to begin a sentence with."""
+    why = group.contrast.why
+    reference = _name(group.reference) + f" ({why})" * (why != CHOSEN)
+    unclear, unknown = _with(group, WITHIN_NOISE), _with(group, TOO_FEW)
+    if clear := _clauses(group, BETTER) + _clauses(group, WORSE):
+        named = joined([_name(setting) for setting, _ in unclear])
+        rest = named if len(unclear) <= MOST_NAMED else f"the other {len(unclear)}"
+        rest = f"; {rest} {'are' if len(unclear) > 1 else 'is'} within noise" if unclear else ""
+        return f"compared with {reference}, {joined(clear)}{rest}."
+    if unclear:
+        return f"no setting is clearly better or worse than {reference}."
+    return "one seed cannot tell a difference from noise, so run more." if unknown else "nothing differs to compare."
+
+
+def _best(study: Study, group: Group) -> str:
+    if (best := study.best(group.settings)) is None:
+        return ""
+    return f"The best by validation is {_name(best)}, with {_accuracy(best)}."
+
+
+def _accuracy(setting: Setting) -> str:
+    return f"a last test accuracy of {setting.spread('test_last')} over {counted(len(setting.done), 'seed')}"
+
+
+def _power(open_: list[tuple[Setting, Difference]], is_named: bool = True) -> str:
+    """What the study could have missed, and what would settle the nearest of its open differences."""
+    if not open_:
+        return ""
+    reach = statistics.median(each.detectable for _, each in open_)
+    setting, nearest = min(open_, key=lambda pair: pair[1].seeds_needed)
+    missed = f"A true difference under about {reach:.1f} points could have been missed"
+    if math.isinf(nearest.seeds_needed):
+        return f"{missed}; the gaps seen here would take over {MOST_SEEDS} seeds to settle."
+    whose = f" of {_name(setting)}" * is_named
+    return f"{missed}; about {nearest.seeds_needed:.0f} seeds would settle the {nearest.delta:+.1f}{whose}."
+
+
+def _sampling(study: Study, reference: Setting, pairs: list[tuple[Setting, Difference]]) -> str:
+    """Verdicts are about seeds. This warns where other test images could undo one."""
+    fragile = [
+        _name(setting)
+        for setting, each in pairs
+        if each.verdict in (BETTER, WORSE) and abs(each.delta) < predictions_of(study).margin(setting, reference)
+    ]
+    named = joined(fragile) if len(fragile) <= MOST_NAMED else f"{len(fragile)} settings"
+    return f"The test set is too small to be sure that this holds on other images for {named}." if fragile else ""
+
+
+def _opening(study: Study, setting: Setting, condition: str, clause: str) -> str:
+    """`clause` must begin with a word of ours, since it may be capitalised."""
+    place = study.data_cell(setting["stream"])
+    sentence = ", ".join(filter(None, (condition, clause)))
+    sentence = sentence[0].upper() + sentence[1:]
+    return f"{place}: {sentence}" if place else sentence
+
+
+def _comparison(study: Study, group: Group, condition: str) -> str:
+    if not group.contrast.count:
+        only = group.settings[0]
+        return _opening(study, only, condition, f"the only setting, {_name(only)}, has {_accuracy(only)}.")
+    sentences = [
+        _opening(study, group.reference, condition, _conclusion(group)),
+        _best(study, group),
+        _sampling(study, group.reference, group.differences()),
+        _power(_with(group, WITHIN_NOISE)),
+        fixed_rate_remark(study, group.settings),
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def _search(study: Study, group: Group) -> str:
+    best = next((setting for setting in group.settings if setting["role"] == "best"), None)
+    if best is None:
+        return ""
+    search = " for ".join(filter(None, ("the search", best["variant"])))
+    if (difference := group.contrast.differences.get(best["setting"])) is None:
+        return _opening(study, best, "", f"{search} chose the defaults, with {_accuracy(best)}.")
+    outcome = {BETTER: "beat", WORSE: "did worse than"}.get(difference.verdict, "did not clearly beat")
+    clause = (
+        f"{search} {outcome} the defaults on fresh seeds: {best.spread('test_last')} against "
+        f"{group.reference.spread('test_last')}, a difference of {difference.interval} ({difference.verdict})."
+    )
+    pairs = [(best, difference)]
+    power = _power(pairs, is_named=False) if difference.verdict == WITHIN_NOISE else ""
+    return " ".join(filter(None, (_opening(study, best, "", clause), _sampling(study, group.reference, pairs), power)))
+
+
+def _missing_reference(study: Study, groups: list[Group]) -> str:
+    wish = wish_of(study)
+    lacking = [group for group in groups if group.contrast.count and group.contrast.why != CHOSEN]
+    if not any(wish) or wish.names == [BEST] or not lacking:
+        return ""
+    places = joined([study.data_cell(group.reference["stream"]) for group in lacking])
+    return f"The reference that was asked for, {wish}, has no finished run{f' on {places}' if places else ''}."
+
+
+def progress_note(study: Study) -> str:
+    left = sum(run["status"] in ("pending", "running") and run["role"] != "superseded" for run in study.rows)
+    return f"The study has {counted(left, 'row')} still to finish, so this may change.\n" if left else ""
+
+
+def headline(study: Study) -> str:
+    found = verdicts(study)
+    groups = found.searched_groups if study.is_adaptive else found.groups
+    if study.is_adaptive and not groups:
+        lines = [_search(study, group) for group in found.groups]
+    else:
+        condition = f"with {joined(study.retuned)} tuned for each setting" if study.retuned else ""
+        lines = [_comparison(study, group, "after a search for each" if study.is_adaptive else condition) for group in groups]
+    if not any(lines):
+        is_searching = finished(study.searched) and not study.done_by_stream
+        lines = ["Nothing has been confirmed on fresh seeds yet." if is_searching else _uncompared(study)]
+    return "\n".join(filter(None, [*lines, edge_warning(study), _missing_reference(study, groups)]))
+
+
+def _uncompared(study: Study) -> str:
+    if not study.done_by_stream:
+        return "No run has finished."
+    return "The search's best and its defaults have not both finished on one data set and stream, so they do not compare."
