@@ -20,6 +20,8 @@ from grlora.store.folder import Folder
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+# So that `train.precision=auto` is fp32 on every CPU, in child processes too. Tests of bf16 ask for it.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 
 
 def pytest_collection_modifyitems(items):
@@ -104,7 +106,9 @@ def study(grlora, monkeypatch):
             call.jobs.append(job)
             configs, folder = [config_from(each, job["sources"]) for each in job["configs"]], Folder.at(output)
             try:
-                for event in logged(run(configs, folder / job["folder"], torch.device("cpu")), folder, job["log"]):
+                lenders = [folder / name for name in job["lenders"]]
+                events = run(configs, folder / job["folder"], torch.device("cpu"), job["precision"], lenders)
+                for event in logged(events, folder, job["log"]):
                     if isinstance(event, Report):
                         schedule.report("trial", 0, json.loads(json.dumps(event.results)))
                     if not schedule.running:

@@ -130,7 +130,7 @@ def test_copies_of_training_images_are_counted_and_stay(split, word, target, wor
 def test_a_changed_file_is_read_again(tmp_path):
     first = read_path(write_files(tmp_path, pets("")))
     assert read_path(tmp_path) is first
-    assert read_path(write_files(tmp_path, pets("")[::-1])).fingerprint() != first.fingerprint()
+    assert read_path(write_files(tmp_path, pets("")[::-1])).fingerprint != first.fingerprint
 
 
 FOLDERS = st.sampled_from(["train", "Test", "val", "extra", "images", "cat", "dog", "test_tube", ".git", "a b"])

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 from helpers import start, tiny
@@ -54,7 +52,7 @@ def test_losses_gradients_weights_and_predictions_equal_the_reference(config, mo
             batches,
             method.lora.sites["qkv"].a,
             method.new_rows,
-            copy.deepcopy(getattr(method, "old_modules", None)),
+            task.random(config.seed, "lms"),
         )
         learn(method, task, stream)
 

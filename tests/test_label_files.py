@@ -50,7 +50,7 @@ SAVED = {
 def test_a_file_as_people_save_it_is_the_same_data_as_its_folder(saved, images):
     Path("list.csv").write_bytes(SAVED[saved]().encode())
     catalog = read_path(Path("list.csv").absolute())
-    assert catalog.fingerprint() == images.fingerprint() and not catalog.account.left_out
+    assert catalog.fingerprint == images.fingerprint and not catalog.account.left_out
 
 
 def test_a_csv_can_hold_the_split_and_names_what_it_does_not_list(images):
@@ -116,7 +116,7 @@ def test_folders_and_a_file_that_may_disagree_are_refused_with_both_readings(nam
 
 def test_a_file_that_agrees_with_the_folders_changes_nothing(images):
     Path("images/predictions.csv").write_text(listing().replace("images/", ""))
-    assert read_path(Path("images")).fingerprint() == images.fingerprint()
+    assert read_path(Path("images")).fingerprint == images.fingerprint
 
 
 def test_each_split_can_have_its_own_metadata(tmp_path):

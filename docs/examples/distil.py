@@ -10,6 +10,8 @@ from grlora.methods import GrLora
 
 
 class Distil(GrLora):
+    shares_first_task = True  # Its own setting matters only from the second task.
+
     class Settings(Section):
         prefix = "distil"
 

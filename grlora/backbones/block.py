@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from grlora.backbones import kernels
 
 
 class Linear(NamedTuple):
@@ -42,14 +43,14 @@ def _qkv_bias(block: Any) -> Tensor | None:
     return torch.cat([torch.zeros_like(each.weight[:, 0]) if each.bias is None else each.bias for each in layers])
 
 
-def _apply(x: Tensor, linear: Linear, bias: Tensor | None) -> Tensor:
-    """The update acts on activations, never on the weight."""
+def _apply(x: Tensor, linear: Linear, bias: Tensor | None, gelu: bool = False) -> Tensor:
+    """The update acts on activations, never on the weight. `gelu` is for a layer without one."""
     weight, up, down = linear
     inputs = x.flatten(0, 1).to(weight.dtype)
-    outputs = F.linear(inputs, weight, bias)
+    outputs = kernels.linear(inputs, weight, bias if bias is None else bias.to(weight.dtype), gelu)
     if up is not None and down is not None:
         if up.ndim == 2:
-            outputs = outputs.addmm_(F.linear(inputs, down), up.T)
+            outputs = outputs.addmm_(inputs @ down.T, up.T)
         else:
             outputs.unflatten(0, x.shape[:2]).baddbmm_(inputs.unflatten(0, x.shape[:2]) @ down.mT, up.mT)
     return outputs.view(*x.shape[:2], -1)
@@ -70,7 +71,7 @@ def _attend(
     query, key, value = (
         part.transpose(1, 2) for part in qkv.view(*qkv.shape[:2], 3, attention.num_heads, -1).unbind(2)
     )
-    query, key = attention.q_norm(query[:, :, :kept]), attention.k_norm(key)
+    query, key = attention.q_norm(query[:, :, :kept] if kept else query), attention.k_norm(key)
     if rope is not None:
         key = _rotated(attention, key, rope).to(value.dtype)
         query = (query if kept else _rotated(attention, query, rope)).to(value.dtype)
@@ -79,7 +80,7 @@ def _attend(
             each.expand(len(qkv), -1, -1).unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for each in prefix
         )
         key, value = (torch.cat([new.to(own.dtype), own], dim=2) for new, own in zip(added, (key, value), strict=True))
-    return attention.norm(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+    return attention.norm(kernels.attention(query, key, value).transpose(1, 2).flatten(2))
 
 
 def _scaled(block: Any, branch: int, x: Tensor) -> Tensor:
@@ -101,19 +102,22 @@ def run_block(
 ) -> Tensor:
     """The block's output for its first `kept` tokens. Sites that `linears` lacks use the block's own layers."""
 
-    def through(site: str, inputs: Tensor) -> Tensor:
-        (layer,) = site_modules(block, site)
+    def through(site: str, inputs: Tensor, gelu: bool = False) -> Tensor:
         if observe is not None:
             observe(site, inputs)
-        return _apply(inputs, linears[site], layer.bias) if site in linears else layer(inputs)
+        if site == "qkv":
+            return _apply(inputs, linears[site], _qkv_bias(block))
+        (layer,) = site_modules(block, site)
+        return _apply(inputs, linears.get(site) or Linear(layer.weight), layer.bias, gelu)
 
-    qkv = _apply(block.norm1(x), linears["qkv"], _qkv_bias(block))
-    x = x[:, :kept] + _scaled(
-        block, 1, through("proj", _attend(block, qkv, kept, rope, insertion and insertion.prefix))
-    )
-    mlp, inputs = block.mlp, block.norm2(x)
-    is_adapted = "fc1" in linears or "fc2" in linears
-    outputs = _scaled(
-        block, 2, through("fc2", mlp.norm(mlp.act(through("fc1", inputs)))) if is_adapted else mlp(inputs)
-    )
+    def through_mlp(mlp: Any, inputs: Tensor) -> Tensor:
+        if type(mlp).__name__ != "Mlp":
+            return mlp(inputs)
+        is_fused = "fc1" not in linears and isinstance(mlp.act, nn.GELU) and mlp.act.approximate == "none"
+        hidden = through("fc1", inputs, gelu=True) if is_fused else mlp.act(through("fc1", inputs))
+        return through("fc2", mlp.norm(hidden))
+
+    attended = _attend(block, through("qkv", block.norm1(x)), kept, rope, insertion and insertion.prefix)
+    x = (x[:, :kept] if kept else x) + _scaled(block, 1, through("proj", attended))
+    outputs = _scaled(block, 2, through_mlp(block.mlp, block.norm2(x)))
     return x + outputs + insertion.bottleneck(x) if insertion and insertion.bottleneck else x + outputs

@@ -2,23 +2,30 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from grlora.backbones.block import Insertion, Linear, run_block, site_modules
-from grlora.backbones.low_rank import SITES, LowRank, Update
+from grlora.backbones.low_rank import SITES, LowRank, Update, stacked
 from grlora.backbones.pretrained import load_vit
 from grlora.config import Config
+from grlora.runtime.precision import on_device
 
 QKV = ("query", "key", "value")
 # For each site, every layer's weight: (layers, parts, outputs, inputs). `qkv` has three parts, and the others one.
 Weights = dict[str, Tensor]
 Observer = Callable[[str, int, Tensor], None]  # Takes a site, a layer, and its input as (tokens, inputs) float32.
 Factors = dict[str, Iterable[tuple[Tensor, Tensor]]]  # For each site, each layer's up and down.
+
+# cuDNN's attention is the fastest on long sequences, but it is slow to make its plan for each new shape.
+UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+FEWEST_PLANNED_TOKENS = 128
 
 
 @cache
@@ -32,7 +39,7 @@ class Bank(NamedTuple):
 
     # For each site: (layers, modules, outputs, ranks) and (layers, modules, ranks, inputs).
     factors: dict[str, tuple[Tensor, Tensor]]
-    is_present: Tensor  # (modules,): where false, the factors are filler.
+    is_present: Tensor  # (modules,): where false, the factors are zero.
 
 
 class Backbone:
@@ -50,11 +57,11 @@ class Backbone:
     def __init__(
         self, config: Config, device: torch.device, targets: Sequence[str] = (), is_trained: bool = False
     ) -> None:
-        precision = config.train.precision
-        is_bf16 = precision == "bf16" or (
-            precision == "auto" and device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-        )
+        precision = on_device(config.train.precision, device)
+        is_bf16 = precision != "fp32"
         self.device, self.dtype = device, torch.bfloat16 if is_bf16 else torch.float32
+        # Without casts, the tokens stay in bf16 from the first block to the last.
+        self._is_castless = precision == "bf16" and not is_trained
         self.model = load_vit(config.model)
         if is_trained or is_bf16 or device.type != "cpu":
             self.model = copy.deepcopy(self.model).to(device)
@@ -67,6 +74,8 @@ class Backbone:
         for module in self.model.modules():
             if isinstance(module, nn.Linear) and not is_trained:  # Autocast would repeat these casts in every pass.
                 module.to(self.dtype)
+        if self._is_castless:
+            self.model.blocks.to(self.dtype)
         self._placements = {  # (parts, targets)
             site: F.one_hot(chosen, self.pretrained[site].shape[1]).T.to(self.dtype)
             for site, chosen in self.targets.items()
@@ -120,8 +129,12 @@ class Backbone:
     ) -> Tensor:
         """The features, (images, width) float32, of `tokens` under `weights + update`.
 
-        `insertions` holds prompts, prefixes and bottlenecks by the block's index. `observe` sees each site's input.
+        `insertions` holds prompts, prefixes and bottlenecks by the block's index. `observe` sees the input of each
+        site in `pretrained`.
         """
+        if update and self._is_castless and self.device.type == "cuda":
+            # On a GPU, one sum for all the layers costs less than two thin products in each.
+            weights, update = self.merged(weights, update), None
         factors: Factors = {site: zip(*self._factors(site, part), strict=True) for site, part in (update or {}).items()}
         return self._through_blocks(tokens, weights, factors, insertions or {}, observe)
 
@@ -133,8 +146,11 @@ class Backbone:
         insertions: Mapping[int, Insertion],
         observe: Observer | None = None,
     ) -> Tensor:
-        is_plain = not insertions and not any(each.requires_grad for each in weights.values())
-        run = _compiled_block() if self._compile and torch.is_grad_enabled() and is_plain else run_block
+        run = _compiled_block() if self._compile and torch.is_grad_enabled() and not insertions else run_block
+        is_planned = torch.is_grad_enabled() and tokens.shape[1] >= FEWEST_PLANNED_TOKENS
+        # A method's own insertions are in fp32, and need autocast.
+        is_cast = self.dtype == torch.bfloat16 and (bool(insertions) or not self._is_castless)
+        tokens = tokens.to(self.dtype) if self._is_castless else tokens
         layers = {site: each.to(self.dtype).flatten(1, 2).unbind() for site, each in weights.items()}
         pairs, start, prompts = {site: iter(each) for site, each in factors.items()}, self.model.num_prefix_tokens, 0
         for layer, block in enumerate(self.model.blocks):
@@ -150,37 +166,37 @@ class Backbone:
                 for site, each in layers.items()
             }
             watch = observe and partial(self._observe, observe, layer)
-            if watch:
-                watch("qkv", block.norm1(tokens.float()))
             is_last = layer == self.layers - 1 and self._pools_class_token
-            with self.autocast():
+            with self.autocast() if is_cast else nullcontext(), nullcontext() if is_planned else sdpa_kernel(UNPLANNED):
                 tokens = (run_block if is_last else run)(
                     block, tokens, linears, 1 if is_last else None, self._rope, insertion, watch
                 )
         if prompts:  # Pooling is over the image's own tokens.
             tokens = torch.cat([tokens[:, :start], tokens[:, start + prompts :]], dim=1)
         with self.autocast():
-            return self.model.forward_head(self.model.norm(tokens), pre_logits=True).float()
+            return self.model.forward_head(self.model.norm(tokens.float()), pre_logits=True).float()
 
     def _observe(self, observe: Observer, layer: int, site: str, inputs: Tensor) -> None:
-        with torch.autocast(self.device.type, enabled=False):
-            observe(site, layer, inputs.flatten(0, 1).float())
+        if site in self.pretrained:
+            with torch.autocast(self.device.type, enabled=False):
+                observe(site, layer, inputs.flatten(0, 1).float())
 
     def _piece(self, tokens: Tensor) -> int:
         """Images in a pass without gradients. On a CPU, few enough for the activations to stay in the cache."""
         return max(1, (2**16 if self.device.type == "cuda" else 2**11) // tokens.shape[1])
 
     @torch.no_grad()
-    def infer(self, tokens: Tensor, weights: Weights, update: Update | None = None) -> Tensor:
+    def infer(
+        self, tokens: Tensor, weights: Weights, update: Update | None = None, observe: Observer | None = None
+    ) -> Tensor:
         """`features` without gradients, for any number of images."""
-        return torch.cat([self.features(part, weights, update) for part in tokens.split(self._piece(tokens))])
+        parts = tokens.split(self._piece(tokens))
+        return torch.cat([self.features(part, weights, update, observe=observe) for part in parts])
 
     def bank(self, modules: Sequence[Update]) -> Bank:
-        present, factors = [module for module in modules if module], {}
-        for site in present[0] if present else ():
-            rank = max(module[site].up.shape[-1] for module in present)
-            pairs = (self._factors(site, (module or present[0])[site].padded(rank)) for module in modules)
-            ups, downs = zip(*pairs, strict=True)
+        factors = {}
+        for site, pair in stacked(modules).items():
+            ups, downs = zip(*(self._factors(site, LowRank(*each)) for each in zip(*pair, strict=True)), strict=True)
             factors[site] = torch.stack(ups, dim=1), torch.stack(downs, dim=1)
         return Bank(factors, torch.tensor([bool(module) for module in modules], device=self.device))
 
@@ -198,4 +214,4 @@ class Backbone:
         return torch.cat(features)
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)

@@ -8,6 +8,7 @@ import torch
 from grlora.cli.display import duration, resumable, shortened, show_summary, show_table
 from grlora.cluster.allocation import Allocation, Placement, allocate, local_nodes
 from grlora.config import Config
+from grlora.data.sources import looking_once
 from grlora.loop.result import flat_metrics
 from grlora.plan import check, data_summary
 from grlora.store.folder import Folder
@@ -39,6 +40,7 @@ def _show_estimate(trainings: list[list[Config]], count: float, workers: int, al
     print("Start-up adds to that; pruning and early stopping save.")
 
 
+@looking_once()
 def _dry_run(plan: Plan, placement: Placement) -> None:
     definition, pending = plan.definition, plan.pending()
     print(f"{data_summary(plan.examples[0].config)}\n")

@@ -2,7 +2,7 @@
 
 A job is plain data: `configs` and `sources`, the text of their plug-in files; `output`, and inside it the training's
 `folder` (None for a single run) and the stem of its `log`; `owner` and `inputs`, the id and digests that the driver
-saw; and `workers`, `threads` and `gpus`.
+saw; and `workers`, `threads` and `gpus`. A study's job also has the `precision` and `lenders` that `run` takes.
 """
 
 import tempfile
@@ -74,7 +74,12 @@ def job_events(job: Mapping[str, Any], device: torch.device) -> Generator[Progre
     require_same_files(job)  # The node may have joined after the driver's own check.
     torch.set_num_threads(job["threads"])
     configs, output = [config_from(values, job["sources"]) for values in job["configs"]], Folder.at(job["output"])
-    events = run(configs, output / job["folder"], device) if job["folder"] else run_single(configs[0], output, device)
+    if job["folder"]:
+        events = run(
+            configs, output / job["folder"], device, job["precision"], [output / name for name in job["lenders"]]
+        )
+    else:
+        events = run_single(configs[0], output, device)
     yield from logged(events, output, job["log"])
 
 

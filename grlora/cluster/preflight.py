@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 import ray
+import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from grlora.cluster.jobs import require_same_files
 from grlora.cluster.nodes import alive_nodes
 from grlora.errors import InputError
 from grlora.runtime.machine import usable_gpus
+from grlora.runtime.precision import has_bf16
 from grlora.runtime.versions import library_versions
 
 
@@ -57,6 +59,13 @@ def usable_nodes(nodes: list[dict[str, float]]) -> list[dict[str, float]]:
             "torch, or start Ray there with --num-gpus=0."
         )
     return [node | {"GPU": 0} for node in nodes]
+
+
+def all_have_bf16(is_on_gpu: bool) -> bool:
+    """Whether every node that can train has bf16. If none has started yet, a GPU is taken to have it, and a CPU not."""
+    nodes = [node for node in alive_nodes() if node["Resources"].get("GPU" if is_on_gpu else "CPU")]
+    answers = [answer for _, answer in _on_each(nodes, partial(has_bf16, torch.device("cuda" if is_on_gpu else "cpu")))]
+    return all(answer is True for answer in answers) if answers else is_on_gpu
 
 
 def check_nodes(jobs: Sequence[Mapping[str, Any]]) -> None:

@@ -187,7 +187,9 @@ class Train(Section):
     patience: Count = setting(6, "Epochs without a better validation loss before the rate falls.", when=_PLATEAU)
     lr_divisor: float = setting(2.0, "What the rate is then divided by.", when=_PLATEAU, gt=1)
     min_lr: Positive = setting(1e-5, "Training ends when the rate falls below this.", when=_PLATEAU)
-    precision: Literal["auto", "fp32", "bf16"] = setting("auto", "Of a ViT's passes; `auto` is bf16 on CUDA.")
+    precision: Literal["auto", "fp32", "bf16", "bf16-mixed"] = setting(
+        "auto", "Of a ViT's passes; `auto` is bf16 where the hardware has it. `bf16-mixed` keeps the tokens in fp32."
+    )
     compile: bool = setting(False, "On CUDA, compile a ViT's blocks for training.")
 
 

@@ -131,6 +131,7 @@ class Catalog:
         others = {name: samples for name, samples in self.splits.items() if name != "train"}
         return {name: samples[np.isin(samples.digests, self.train.digests)] for name, samples in others.items()}
 
+    @cached_property
     def fingerprint(self) -> str:
         content = hashlib.sha256(repr(self.class_names).encode())
         for samples in filter(None, (self.train, self.test, self.val)):

@@ -22,6 +22,7 @@ R = TypeVar("R")
 
 # Small batches are prepared together, up to so many values, to spread the cost of each call.
 CHUNK_VALUES = 2**20
+CUDA_CHUNK_FACTOR = 16  # A GPU has no small cache to stay within.
 MOST_DECODERS = 14
 
 
@@ -135,7 +136,8 @@ class Images:
         if not batches:
             return
         views = self.store.views
-        together = max(1, CHUNK_VALUES // (len(batches[0]) * views.channels * views.size**2))
+        most = CHUNK_VALUES * (CUDA_CHUNK_FACTOR if views.device.type == "cuda" else 1)
+        together = max(1, most // (len(batches[0]) * views.channels * views.size**2))
         groups = [batches[start : start + together] for start in range(0, len(batches), together)]
         copies = 1 if self.permutations is None else len(self.permutations)
         chunks, stored = [np.concatenate(group) for group in groups], len(self) // copies
@@ -153,9 +155,13 @@ class Images:
         """One pass, in batches of nearly equal size."""
         return np.array_split(np.arange(len(self)), -(-len(self) // batch_size)) if len(self) else []
 
-    def shard(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def own_part(self, batch_size: int) -> list[np.ndarray]:
         """This worker's part of one pass. The batches themselves do not depend on the number of workers."""
-        return self.batches(self.split(batch_size)[distributed.rank() :: distributed.workers()])
+        return self.split(batch_size)[distributed.rank() :: distributed.workers()]
+
+    def shard(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """The inputs and labels of `own_part`."""
+        return self.batches(self.own_part(batch_size))
 
     def sample(self, count: int, random: np.random.Generator) -> tuple[Tensor, Tensor]:
         """One batch of up to `count` images, without augmentation."""

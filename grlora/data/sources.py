@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 
@@ -36,6 +38,20 @@ MOST_KEPT = 16
 
 # Each catalog that has been read, with the files that it came from and their stamps.
 _kept: dict[tuple[object, ...], tuple[Catalog, list[str], list[tuple[int, int] | None]]] = {}
+
+Catalogs = dict[tuple[Path, str, str | None], Catalog]
+_seen: ContextVar[Catalogs | None] = ContextVar("seen", default=None)
+
+
+@contextmanager
+def looking_once(seen: Catalogs | None = None) -> Iterator[None]:
+    """Inside, a data set's files are looked at only when it is first asked for. `seen` can span several uses."""
+    outer = _seen.get()
+    token = _seen.set(outer if outer is not None else {} if seen is None else seen)
+    try:
+        yield
+    finally:
+        _seen.reset(token)
 
 
 def _missing(source: str, cause: str) -> InputError:
@@ -108,11 +124,13 @@ def _read(path: Path, layout: str, label_column: str | None) -> Catalog:
 
 def read_path(path: Path, data: Data | None = None) -> Catalog:
     """The data set in a folder or a file. It is read once, and again only if one of its files changes."""
-    data = data or Data()
+    data, seen = data or Data(), {} if (held := _seen.get()) is None else held
     try:
-        if not path.exists():
-            raise _missing(data.source, f"There is nothing at {path}.")
-        return _read(path, data.layout, data.label_column)
+        if (key := (path, data.layout, data.label_column)) not in seen:
+            if not path.exists():
+                raise _missing(data.source, f"There is nothing at {path}.")
+            seen[key] = _read(*key)
+        return seen[key]
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"Cannot read the data in {path}: {error}") from None
 

@@ -216,4 +216,4 @@ def same_classes(tasks: Sequence[TaskInfo]) -> list[int]:
 
 
 def data_fingerprint(data: Data) -> str:
-    return hashlib.sha256("".join(catalog.fingerprint() for catalog in catalogs(data)).encode()).hexdigest()[:16]
+    return hashlib.sha256("".join(catalog.fingerprint for catalog in catalogs(data)).encode()).hexdigest()[:16]

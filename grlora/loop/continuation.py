@@ -106,5 +106,8 @@ def add_classes(
             (checkpoints.content(task.index) for task in stream),
         )
         settings = config.replace({"data.task_classes": names}).effective()
-        write_model(folder / "model", config, settings, inputs["weights"], names, records, pack(head.tensors))
+        precision = trained[-1]["environment"].get("precision")
+        write_model(
+            folder / "model", config, settings, inputs["weights"], names, records, pack(head.tensors), precision
+        )
     yield Added(stream, accuracies(method, head, stream))

@@ -1,39 +1,98 @@
-"""Count correct predictions, sharded over the workers."""
+"""Predict the images of a split, sharded over the workers, and count the correct answers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from grlora.data.stream import Task, same_classes
 from grlora.loop.metrics import Counts
 from grlora.methods.base import FittedHead, Method
 from grlora.runtime import distributed
 
+# `eval.batch_size` images of this many values make a full batch. On a GPU, smaller images are joined up to that size.
+FULL_IMAGE_VALUES = 3 * 224**2
 
-def evaluate(method: Method, heads: Sequence[FittedHead], tasks: Sequence[Task], split: str) -> list[Counts]:
-    """Each head's counts on `split` (test or val) of each task. The heads share their features."""
-    counts = torch.zeros(len(heads), 4, len(tasks), dtype=torch.int64, device=method.device)
-    is_by_name = method.config.data.stream == "domains"
-    same = torch.tensor(same_classes(method.tasks), device=method.device) if is_by_name else None
-    for column, task in enumerate(tasks):
-        for inputs, labels in getattr(task, split).shard(method.config.eval.batch_size):
-            predictions = method.predict(inputs, heads, task if method.needs_task else None)
-            for (correct, passes, routed, routable), prediction in zip(counts[:, :, column], predictions, strict=True):
-                correct += (
-                    prediction.labels == labels if same is None else same[prediction.labels] == same[labels]
-                ).sum()
-                passes += prediction.passes
-                if prediction.modules is not None:
-                    routed += (prediction.modules == task.index).sum()
-                    routable += len(labels)
-    images = [len(getattr(task, split)) for task in tasks]
-    return [
-        {"images": images, "correct": correct, "passes": sum(passes), "routed": routed if any(routable) else None}
-        for correct, passes, routed, routable in distributed.total(counts).tolist()
-    ]
+
+class Answers(NamedTuple):
+    """One head's answers for a split of several tasks. Each array has an entry for each image, task after task."""
+
+    images: list[int]  # For each task.
+    labels: np.ndarray  # Places among all the stream's classes, as are the predicted ones.
+    predicted: np.ndarray
+    is_correct: np.ndarray
+    confidences: np.ndarray
+    modules: np.ndarray  # The task whose module was chosen, or -1.
+    passes: int
+
+    @property
+    def tasks(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.images)), self.images)
+
+    def counts(self) -> Counts:
+        correct, routed = (
+            np.bincount(self.tasks[chosen], minlength=len(self.images)).tolist()
+            for chosen in (self.is_correct, self.modules == self.tasks)
+        )
+        is_routed = (self.modules >= 0).any()
+        return {
+            "images": self.images,
+            "correct": correct,
+            "passes": self.passes,
+            "routed": routed if is_routed else None,
+        }
+
+
+def _batches(method: Method, tasks: Sequence[Task], split: str) -> Iterator[tuple[Tensor, np.ndarray, Task | None]]:
+    """This worker's batches, each with its images' places in the whole split, and its task if the method needs it."""
+    size, start = method.config.eval.batch_size, 0
+    room = size * FULL_IMAGE_VALUES if method.device.type == "cuda" and not method.needs_task else 0
+    held: list[tuple[Tensor, np.ndarray]] = []
+
+    def joined() -> tuple[Tensor, np.ndarray, None]:
+        batches, places = zip(*held, strict=True)
+        held.clear()
+        return torch.cat(batches), np.concatenate(places), None
+
+    for task in tasks:
+        images = getattr(task, split)
+        for (batch, _), places in zip(method.evaluation_batches(images), images.own_part(size), strict=True):
+            if not room:
+                yield batch, start + places, task if method.needs_task else None
+                continue
+            if held and sum(each.numel() for each, _ in held) + batch.numel() > room:
+                yield joined()
+            held.append((batch, start + places))
+        start += len(images)
+    if held:
+        yield joined()
+
+
+def evaluate(method: Method, heads: Sequence[FittedHead], tasks: Sequence[Task], split: str) -> list[Answers]:
+    """Each head's answers on `split` (test or val) of the tasks. The heads share their features."""
+    parts = [getattr(task, split) for task in tasks]
+    labels = torch.cat([part.labels for part in parts])
+    # Nothing is read back until the end, so that the host never waits for the device.
+    found = torch.zeros(len(heads), 3, len(labels), device=method.device)
+    passes = np.zeros(len(heads), np.int64)
+    for batch, places, task in _batches(method, tasks, split):
+        columns = torch.from_numpy(places).to(method.device, non_blocking=True)
+        for head, (predicted, confidences, count, modules) in enumerate(method.evaluate(batch, heads, task)):
+            chosen = torch.full_like(predicted, -1) if modules is None else modules
+            found[head, :, columns] = torch.stack([each.detach().float() for each in (predicted, chosen, confidences)])
+            passes[head] += count
+    truth, answers = labels.cpu().numpy(), []
+    same = np.array(same_classes(method.tasks)) if method.config.data.stream == "domains" else None
+    for rows, count in zip(distributed.total(found).cpu().numpy(), sum(distributed.gather(passes)), strict=True):
+        predicted, modules = rows[:2].astype(np.int64)
+        is_correct = predicted == truth if same is None else same[predicted] == same[truth]
+        answers.append(Answers(list(map(len, parts)), truth, predicted, is_correct, rows[2], modules, int(count)))
+    return answers
 
 
 def accuracies(method: Method, head: FittedHead, tasks: Sequence[Task]) -> list[float]:
     """On each task's test images."""
-    (counts,) = evaluate(method, [head], tasks, "test")
+    counts = evaluate(method, [head], tasks, "test")[0].counts()
     return [100 * correct / images for correct, images in zip(counts["correct"], counts["images"], strict=True)]

@@ -25,4 +25,5 @@ def export_model(training: Folder, config: Config, result: dict[str, Any], weigh
         raise OSError(f"A checkpoint in {training} is damaged. The same command trains it again")
     records = map(Checkpoints(training).content, range(result["tasks"]))
     head = (training / "heads").read(f"{head_key(config)}.safetensors")
-    write_model(target, config, result["config"], weights, result["task_classes"], records, head)
+    precision = result["environment"].get("precision")
+    write_model(target, config, result["config"], weights, result["task_classes"], records, head, precision)

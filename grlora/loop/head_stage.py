@@ -13,8 +13,9 @@ from grlora.config import Config
 from grlora.config.text import short_hash
 from grlora.data.stream import Task
 from grlora.errors import DivergedError
-from grlora.loop.evaluate import evaluate
+from grlora.loop.evaluate import Answers, evaluate
 from grlora.loop.meter import Meter
+from grlora.loop.predictions import predictions_file
 from grlora.loop.result import FORMAT, build_result
 from grlora.methods.base import FittedHead, Method
 from grlora.plan import head_identity, plugin_digests
@@ -58,7 +59,7 @@ def _routing(config: Config) -> str:
 
 
 class HeadStage:
-    """Keeps `heads/KEY.json` (the result so far, with its counts) and, at the end, `heads/KEY.safetensors`."""
+    """Keeps `heads/KEY.json` (the result so far, with its counts) and, at the end, the head and its predictions."""
 
     def __init__(self, method: Method, configs: Sequence[Config], stream: Sequence[Task], run: Folder) -> None:
         self.method, self.configs, self.stream, self.folder = method, configs, stream, run / "heads"
@@ -128,31 +129,36 @@ class HeadStage:
                         f"The head is not finite after task {len(seen)}. If it is aligned, lower align.lr."
                     )
                 heads.append(FittedHead(self.configs[index], tensors))
-            counts = {}
+            answers = {}
             for split in ("test",) if seen[0].val is None else ("val", "test"):
+                method.reused_seconds = 0.0
                 with meter.phase(split):
-                    counts[split] = evaluate(method, heads, seen, split)
+                    answers[split] = evaluate(method, heads, seen, split)
         seconds = meter.seconds
         for place, index in enumerate(group):
             entry = self.histories[index][-1]
-            entry |= {split: each[place] for split, each in counts.items()}
+            entry |= {split: each[place].counts() for split, each in answers.items()}
             entry["seconds"] = {"align": seconds[self.keys[index]], "evaluate": seconds["val"] + seconds["test"]}
-            entry |= {"test_seconds": seconds["test"], "peak_memory_bytes": meter.peak_bytes}
+            # A new image's latency includes the work that this evaluation could reuse.
+            entry |= {"test_seconds": seconds["test"] + method.reused_seconds, "peak_memory_bytes": meter.peak_bytes}
         if len(seen) == len(self.stream):
-            self._finish(group, heads, trained)
+            self._finish(group, heads, answers["test"], trained)
 
-    def _finish(self, group: list[int], heads: list[FittedHead], trained: list[dict[str, Any]]) -> None:
+    def _finish(
+        self, group: list[int], heads: list[FittedHead], answers: list[Answers], trained: list[dict[str, Any]]
+    ) -> None:
         model = self.method.config.model
         macs = self.method.macs(
             torch.zeros(1, model.channels, model.image_size, model.image_size, device=self.method.device)
         )
-        for index, head in zip(group, heads, strict=True):
+        for index, head, answered in zip(group, heads, answers, strict=True):
             content = pack(head.tensors)
             stored = len(content) + self._stored_bytes(head.config, trained)
             self.histories[index][-1] |= {"macs": macs, "stored_bytes": stored}
             self.histories[index][-1]["head_sha256"] = hashlib.sha256(content).hexdigest()
             if distributed.rank() == 0:
                 self.folder.write(f"{self.keys[index]}.safetensors", content)
+                self.folder.write(f"{self.keys[index]}.parquet", predictions_file(answered, self.stream))
 
     def _stored_bytes(self, config: Config, trained: list[dict[str, Any]]) -> int:
         """Of the records as a saved model holds them, and of any replay buffer."""

@@ -1,7 +1,6 @@
 """Measure the time of each phase, and peak memory."""
 
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -9,6 +8,8 @@ from typing import TypeVar
 
 import psutil
 import torch
+
+from grlora.runtime.machine import now
 
 Y = TypeVar("Y")
 R = TypeVar("R")
@@ -42,18 +43,13 @@ class Meter:
             if self._closed.wait(0.05):
                 return
 
-    def _now(self) -> float:
-        if self._is_cuda:
-            torch.cuda.synchronize(self._device)
-        return time.perf_counter()
-
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        start = self._now()
+        start = now(self._device)
         try:
             yield
         finally:
-            self.seconds[name] += self._now() - start
+            self.seconds[name] += now(self._device) - start
 
     def through(self, name: str, steps: Generator[Y, None, R]) -> Generator[Y, None, R]:
         """Pass on a generator's items, without counting the time that its consumer takes."""

@@ -14,6 +14,7 @@ from grlora.config import Config
 from grlora.data.stream import Task
 from grlora.loop import metrics
 from grlora.runtime import distributed
+from grlora.runtime.precision import on_device
 from grlora.runtime.versions import VERSION
 
 FORMAT = 1
@@ -39,11 +40,12 @@ def _versions() -> dict[str, str]:
     return own | {name: version(name) for name in ("torch", "timm")}
 
 
-def environment(device: torch.device) -> dict[str, Any]:
+def environment(config: Config, device: torch.device) -> dict[str, Any]:
     return {
         "versions": _versions(),
         "git_commit": _git_commit(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "precision": on_device(config.train.precision, device) if "train.precision" in config.reads else "fp32",
         "workers": distributed.workers(),
         "threads": torch.get_num_threads(),
     }
@@ -55,6 +57,7 @@ def build_result(
     """The result so far, from each finished task's facts and this head's evaluation of it."""
     test = metrics.summarise([entry.get("test") for entry in evaluated])
     seconds = {phase: sum(entry["seconds"].get(phase, 0) for entry in (*trained, *evaluated)) for phase in PHASES}
+    seconds["statistics"] += sum(facts["seconds"].get("remember", 0) for facts in trained)
     last, passes = evaluated[-1], None
     test["metrics"] |= {
         "fwt": metrics.forward_transfer([facts["before"] for facts in trained], trained[0]["untrained"]),

@@ -17,8 +17,9 @@ from grlora.loop.meter import Meter
 from grlora.loop.result import environment
 from grlora.methods import Method
 from grlora.methods.base import FittedHead, Outcome
-from grlora.plan import require_alike
+from grlora.plan import continued_precision, require_alike
 from grlora.runtime import distributed
+from grlora.runtime.precision import on_device, recorded
 from grlora.store.checkpoints import Checkpoints, Saved, pack, unpack
 from grlora.store.folder import Folder
 
@@ -48,10 +49,30 @@ def learn_task(method: Method, task: Task, stream: Sequence[Task]) -> Generator[
             fitted = yield from meter.through("train", fit(method, trained, stream[-1].index + 1))
             with meter.phase("statistics"):
                 record, layers = method.end_task(trained)
-    if not all(tensor.isfinite().all() for tensor in record.values()):
-        raise DivergedError(f"Training diverged in task {task.index + 1}. Lower train.lr.")
     facts |= fitted._asdict() | {"layers": layers, "seconds": meter.seconds, "peak_memory_bytes": meter.peak_bytes}
-    return pack(record), facts | {"environment": environment(method.device)}
+    return _completed(method, trained, record, facts | {"environment": environment(method.config, method.device)})
+
+
+def _completed(method: Method, task: Task | None, record: Tensors, facts: dict[str, Any]) -> Saved:
+    """The checkpoint of a trained task, with what the method remembers of it."""
+    if not all(tensor.isfinite().all() for tensor in record.values()):
+        raise DivergedError(f"Training diverged in task {len(method.tasks) + 1}. Lower train.lr.")
+    with Meter(method.device) as meter, meter.phase("remember"):
+        remembered = method.remember(task, record) if task else {}
+    return pack(record | remembered), facts | {"seconds": facts["seconds"] | meter.seconds, "remembered": [*remembered]}
+
+
+def borrow_first_task(method: Method, stream: Sequence[Task], lenders: Sequence[Folder]) -> Saved | None:
+    """The first checkpoint, from the first of these trainings that has one. They differ only in `later_keys`."""
+    for lender in lenders:
+        saved = distributed.from_first(partial(Checkpoints(lender).load, 0, None))
+        if saved and saved[1]["environment"]["precision"] == environment(method.config, method.device)["precision"]:
+            record = {name: tensor.to(method.device) for name, tensor in unpack(saved[0]).items()}
+            trained = {name: tensor for name, tensor in record.items() if name not in saved[1]["remembered"]}
+            facts = {name: value for name, value in saved[1].items() if name != "sha256"}
+            facts["borrowed_from"] = lender.path.rpartition("/")[2]
+            return _completed(method, method.training_task(stream[0], stream), trained, facts)
+    return None
 
 
 def _absorb(method: Method, task: Task, content: bytes) -> Tensors:
@@ -73,7 +94,12 @@ def learn(method: Method, task: Task, stream: Sequence[Task]) -> dict[str, Any]:
 
 
 def advance(
-    method: Method, task: Task, stream: Sequence[Task], checkpoints: Checkpoints, trained: list[dict[str, Any]]
+    method: Method,
+    task: Task,
+    stream: Sequence[Task],
+    checkpoints: Checkpoints,
+    trained: list[dict[str, Any]],
+    lenders: Sequence[Folder] = (),
 ) -> Generator[Progress, None, bool]:
     """Take the method past `task`, and add its facts to `trained`. Returns False if a checkpoint sufficed."""
     parent = trained[-1]["sha256"] if trained else None
@@ -82,24 +108,46 @@ def advance(
     if saved is None:
         if trained:
             require_alike(method.config, trained[-1]["environment"], distributed.workers(), method.device.type != "cpu")
-        content, facts = yield from learn_task(method, task, stream)
+        borrowed = None if task.index else borrow_first_task(method, stream, lenders)
+        content, facts = borrowed or (yield from learn_task(method, task, stream))
         saved = distributed.from_first(partial(checkpoints.save, task.index, content, facts, parent))
     record = _absorb(method, task, saved[0])
     trained.append(saved[1] | {"bytes": len(saved[0]), "sizes": {name: each.nbytes for name, each in record.items()}})
     return is_new
 
 
-def run(configs: Sequence[Config], folder: Folder, device: torch.device) -> Generator[Progress | Report, None, None]:
+def _precision(config: Config, checkpoints: Checkpoints, device: torch.device, suggested: str | None) -> str:
+    """The one that the run began with; or else the study's; or else the best that every worker has."""
+    setting = config.train.precision
+    if begun := distributed.from_first(lambda: (saved := checkpoints.load(0, None)) and saved[1]["environment"]):
+        suggested = recorded(setting, begun)
+    offered = set(distributed.gather(on_device(setting, device)))
+    return continued_precision(setting, suggested, offered.pop() if len(offered) == 1 else "fp32")
+
+
+def run(
+    configs: Sequence[Config],
+    folder: Folder,
+    device: torch.device,
+    precision: str | None = None,
+    lenders: Sequence[Folder] = (),
+) -> Generator[Progress | Report, None, None]:
     """Run or resume a training in `folder`. The configs differ in head settings at most.
 
     Whatever the folder already holds is reused. Stop iterating to stop the run.
+
+    Args:
+        precision: What `train.precision` stands for in the study that the training is part of.
+        lenders: The folders of trainings with the same first task.
     """
-    stream = build_stream(configs[0], device)
-    method = configs[0].parts["method"](configs[0], device)
-    checkpoints, heads = Checkpoints(folder), HeadStage(method, configs, stream, folder)
+    config, checkpoints = configs[0], Checkpoints(folder)
+    if "train.precision" in config.reads:
+        config = config.replace({"train.precision": _precision(config, checkpoints, device, precision)})
+    stream, method = build_stream(config, device), config.parts["method"](config, device)
+    heads = HeadStage(method, configs, stream, folder)
     trained: list[dict[str, Any]] = []
     for task in stream:
-        is_new = yield from advance(method, task, stream, checkpoints, trained)
+        is_new = yield from advance(method, task, stream, checkpoints, trained, lenders)
         is_new |= heads.update(trained)
         if task.train.store is not stream[-1].train.store:
             task.train.store.release()

@@ -10,6 +10,7 @@ from grlora.config import Config
 from grlora.config.former import former_defaults
 from grlora.loop.export import export_model
 from grlora.loop.fit import Progress
+from grlora.loop.head_stage import head_key
 from grlora.loop.run import Report, run
 from grlora.plan import (
     Catalogue,
@@ -65,5 +66,7 @@ def run_single(config: Config, folder: Folder, device: torch.device) -> Generato
     for event in run([config], folder, device):
         if isinstance(event, Report) and event.done == event.tasks and distributed.rank() == 0:
             export_model(folder, config, event.results[0], inputs["weights"], folder / "model")
+            if (folder / "heads").has(predictions := f"{head_key(config)}.parquet"):  # Releases up to 0.3 kept none.
+                folder.write("predictions.parquet", (folder / "heads").read(predictions))
             folder.write_json("result.json", event.results[0])
         yield event

@@ -1,7 +1,7 @@
 """What the task loop asks of a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from grlora.adapters.learned import Learned
 from grlora.backbones import Tensors
 from grlora.config import Config
+from grlora.data.images import Images
 from grlora.data.stream import Task, TaskInfo
 from grlora.parts import Part
 
@@ -36,7 +37,7 @@ class Outcome(NamedTuple):
 
 
 class Method(Part, ABC):
-    """For each task the loop calls `begin_task`, `learned`, `loss` at each step, `end_task` and `absorb`.
+    """For each task the loop calls `begin_task`, `learned`, `loss` at each step, `end_task`, `remember` and `absorb`.
 
     Only `absorb` may make lasting changes. Resuming and loading replay it over the saved records, and so reach
     exactly the state that training did. Under DDP every worker makes every call, with its own part of each batch.
@@ -49,6 +50,15 @@ class Method(Part, ABC):
         keeps_images: Whether it trains on earlier tasks' images. Every table then says so.
         replaced: Key prefixes whose tensors each task overwrites. A saved model keeps only the last task's.
         tasks: Those that have been absorbed.
+
+    Three more attributes are promises that save time. A user's subclass could break them unawares, so it does not
+    inherit them, and has to make its own.
+
+    Attributes:
+        is_replayable: `loss` issues the same operations at every step, never waits for the device, and changes only
+            tensors, in place. On CUDA the step is then replayed as a graph, and `loss` is no longer called.
+        shares_first_task: The first task's record depends on none of the `later_keys`.
+        is_fixed: No task changes an image's features, so they are computed once.
     """
 
     family: ClassVar[str]
@@ -56,10 +66,20 @@ class Method(Part, ABC):
     is_sequential: ClassVar[bool] = True
     keeps_images: ClassVar[bool] = False
     replaced: ClassVar[tuple[str, ...]] = ()
+    is_replayable: ClassVar[bool] = False
+    shares_first_task: ClassVar[bool] = True
+    is_fixed: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not cls.__module__.startswith("grlora.methods."):
+            for promise in ("is_replayable", "shares_first_task", "is_fixed"):
+                setattr(cls, promise, vars(cls).get(promise, False))
 
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device = config, device
         self.tasks: list[TaskInfo] = []
+        self.reused_seconds = 0.0  # What it took to compute the features that evaluations have since reused.
 
     @classmethod
     @abstractmethod
@@ -78,6 +98,11 @@ class Method(Part, ABC):
     def conditions(cls, config: Config, workers: int, is_on_gpu: bool) -> dict[str, Any]:
         """Return what changes the results by more than rounding without being a setting. A resumed run must match."""
         return {}
+
+    @classmethod
+    def later_keys(cls, config: Config) -> set[str]:
+        """Return the settings that have no effect until the first task's `end_task` has returned."""
+        return {key for key in config.reads if config.offered[key].stage != "first"}
 
     @classmethod
     def unneeded(cls, config: Config) -> tuple[str, ...]:
@@ -139,6 +164,13 @@ class Method(Part, ABC):
     def end_task(self, task: Task) -> Outcome:
         """Called after a task's training. Returns all that the task adds to the model, and changes nothing."""
 
+    def remember(self, task: Task, record: Tensors) -> Tensors:
+        """Called after `end_task` with its record, for further entries that need the task's images but no training.
+
+        These may depend on `later_keys`. A run that takes its first task from another calls this, but not `begin_task`.
+        """
+        return {}
+
     @abstractmethod
     def absorb(self, task: TaskInfo, record: Tensors) -> None:
         """Called with each task's record, after training it or reading it back. It has no images."""
@@ -171,6 +203,14 @@ class Method(Part, ABC):
         Returns:
             A prediction for each head.
         """
+
+    def evaluation_batches(self, images: Images) -> Iterable[tuple[Tensor, Tensor]]:
+        """Called for each split of each task in an evaluation. Returns this worker's batches, with their labels."""
+        return images.shard(self.config.eval.batch_size)
+
+    def evaluate(self, batch: Tensor, heads: Sequence[FittedHead], task: TaskInfo | None) -> list[Prediction]:
+        """`predict` for what `evaluation_batches` gave. Unless the method `needs_task`, several may be joined."""
+        return self.predict(batch, heads, task)
 
     def needs_company(self, task: TaskInfo | None) -> bool:
         """Return whether `predict` takes statistics from its batch, as only an evaluation may."""

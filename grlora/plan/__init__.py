@@ -4,6 +4,7 @@ from grlora.plan.catalogue import Catalogue, config_from
 from grlora.plan.checks import check, data_summary, input_digests, plugin_digests
 from grlora.plan.identity import (
     LOCATING,
+    continued_precision,
     head_identity,
     require_alike,
     require_same,
@@ -18,6 +19,7 @@ __all__ = [
     "absolute_paths",
     "check",
     "config_from",
+    "continued_precision",
     "data_summary",
     "default_preset",
     "head_identity",

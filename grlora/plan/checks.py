@@ -4,6 +4,7 @@ import torch
 
 from grlora.config import Config
 from grlora.data.pictures import require_readable
+from grlora.data.sources import looking_once
 from grlora.data.stream import build_stream, data_fingerprint, stream_summary
 from grlora.errors import InputError
 from grlora.parts.loading import file_of, module_digest, source_digest
@@ -11,6 +12,7 @@ from grlora.plan.builtin import SLOTS
 from grlora.runtime.versions import CODE_DIGEST
 
 
+@looking_once()
 def check(config: Config) -> dict[str, str]:
     """Read the data, and let each part refuse what it cannot do. Returns `input_digests`."""
     channels = config.model.channels
@@ -31,6 +33,7 @@ def check(config: Config) -> dict[str, str]:
     return inputs
 
 
+@looking_once()
 def data_summary(config: Config) -> str:
     return stream_summary(config.data, build_stream(config, torch.device("cpu")))
 

@@ -67,3 +67,13 @@ def require_alike(config: Config, earlier: Mapping[str, Any], workers: int, is_o
                 f"The results so far have {name} {before[name]}, and the next would have {now[name]}, which gives "
                 f"{config.model.name} other results. Continue with {name} {before[name]}, or choose a new --output."
             )
+
+
+def continued_precision(setting: str, begun: str | None, offered: str) -> str:
+    """The precision in which to go on with results that have `begun` in one, where the setting would give `offered`."""
+    if setting == "auto" and begun not in (None, "fp32") and offered == "fp32":
+        raise InputError(
+            f"The results so far were computed in {begun}, which this hardware lacks, and fp32 gives other results. "
+            "Continue on a GPU or a CPU with bf16, or choose a new --output."
+        )
+    return begun or offered

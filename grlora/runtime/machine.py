@@ -1,6 +1,7 @@
 """What this machine really lets a process use."""
 
 import os
+import time
 import warnings
 from functools import cache
 
@@ -38,3 +39,10 @@ def usable_gpus() -> int:
 
 def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if usable_gpus() else torch.device("cpu")
+
+
+def now(device: torch.device) -> float:
+    """A clock's seconds, once the device has finished its work."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()

@@ -92,6 +92,7 @@ def write_model(
     tasks: list[list[str]],
     records: Iterable[bytes],
     head: bytes,
+    precision: str | None,
 ) -> None:
     """Write a model from each task's checkpoint. An earlier one stays until this one is whole and has been checked."""
     method, staging = config.parts["method"], target / f".next{PARTIAL}"
@@ -109,6 +110,7 @@ def write_model(
         for name, source in config.sources.items():
             stage(name, source.encode())
         description = {"format": FORMAT, "config": model_config(settings), "weights": weights, "tasks": tasks}
+        description |= {"precision": precision} if precision else {}
         staging.write_json(DESCRIPTION, description | {"sha256": digests})
         if (written := sound_description(staging)) is None:
             raise OSError(f"The model that was written to {staging} does not read back")

@@ -20,6 +20,7 @@ from grlora.data.views import Views
 from grlora.errors import InputError
 from grlora.methods.base import FittedHead
 from grlora.runtime.machine import default_device
+from grlora.runtime.precision import before_recording, has_bf16
 from grlora.saved.files import HEAD, model_folder, read_description, read_file, stored_model_config, task_file
 from grlora.store.folder import Folder
 
@@ -37,6 +38,13 @@ class Predicted(NamedTuple):
     confidence: float
 
 
+def _precision(setting: str, trained_in: str | None, device: torch.device) -> str:
+    """A model predicts in the precision that it was trained in. Under `auto`, fp32 stands in where that is lacking."""
+    if setting == "auto" and not has_bf16(device):
+        return "fp32"
+    return trained_in or before_recording(setting, device.type == "cuda")
+
+
 class Model:
     """What `load` returns. `class_names` lists its classes, and `config` holds its settings."""
 
@@ -48,7 +56,8 @@ class Model:
         def tensors(name: str) -> Tensors:
             return {key: tensor.to(device) for key, tensor in read_file(folder, name, description).items()}
 
-        self.method = self.config.parts["method"](self.config, device)
+        precision = _precision(config.train.precision, description.get("precision"), device)
+        self.method = self.config.parts["method"](self.config.replace({"train.precision": precision}), device)
         if self.method.check(self.config) != description["weights"]:
             raise InputError(
                 f"{folder} was trained on other weights of {self.config.model.name} than model.weights="

@@ -16,6 +16,7 @@ from grlora.store.folder import Folder
 
 FORMAT = 2  # Format 1 has other defaults, and no backup.
 STUDY, RESULTS, CURVES = "study.json", "results.parquet", "curves.parquet"
+PREDICTIONS = "predictions.parquet"
 LOGS, PLUGINS, PROGRESS = "logs", "plugins", "progress.json"
 WRITTEN = ".written.json"  # The digest of each table and figure that the study wrote last.
 
@@ -24,12 +25,20 @@ class StudyFiles(NamedTuple):
     description: dict[str, Any]
     results: pd.DataFrame
     curves: pd.DataFrame
+    predictions: pd.DataFrame | None = None  # Releases up to 0.3 kept none.
 
 
 def read_folder(folder: Folder) -> StudyFiles:
     if not folder.has(RESULTS):
         raise InputError(f"{folder} has no {RESULTS}. Give a study's folder, or the id of its MLflow parent run.")
-    return StudyFiles(folder.read_versioned(STUDY, FORMAT), _read_table(folder, RESULTS), _read_table(folder, CURVES))
+    description, results, curves = (
+        folder.read_versioned(STUDY, FORMAT),
+        _read_table(folder, RESULTS),
+        _read_table(folder, CURVES),
+    )
+    return StudyFiles(
+        description, results, curves, _read_table(folder, PREDICTIONS) if folder.has(PREDICTIONS) else None
+    )
 
 
 def _read_table(folder: Folder, name: str) -> pd.DataFrame:
@@ -68,7 +77,7 @@ def written_files(folder: Folder) -> dict[str, str]:
 
 def published_files(folder: Folder) -> list[str]:
     """What goes to MLflow. The user's own files in the folder do not."""
-    return [STUDY, RESULTS, CURVES, "best.yaml", "report.html", *written_files(folder)]
+    return [STUDY, RESULTS, CURVES, PREDICTIONS, "best.yaml", "report.html", *written_files(folder)]
 
 
 def replace_report(folder: Folder) -> Any:

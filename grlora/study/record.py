@@ -22,6 +22,7 @@ from grlora.store.folder import Folder
 from grlora.study.backup import read_description, read_rows, row_file, stored_form, write_backup
 from grlora.study.definition import WORKERS
 from grlora.study.files import CURVES, FORMAT, PLUGINS, RESULTS, STUDY
+from grlora.study.predictions import Predictions
 from grlora.study.rows import Row, RowMaker, grouped
 
 # Changing these does not take a run off its paper's protocol.
@@ -55,6 +56,7 @@ class Record:
     def __init__(self, folder: Folder, maker: RowMaker) -> None:
         self.folder, self.maker, self.definition = folder, maker, maker.definition
         self.rows: list[Row] = []
+        self.predictions = Predictions(folder)
         self.owner, self.seconds = uuid.uuid4().hex, 0.0
         self._described: dict[int, tuple[object, dict[str, Any]]] = {}
         self.is_concluded = False  # Whether there is nothing left to run or to search.
@@ -189,6 +191,7 @@ class Record:
             if result := row.result:
                 line |= {key: result[key] for key in ("tasks", "tasks_done", "routing")}
                 line |= {key: result["environment"][key] for key in ("device", "workers")}
+                line["precision"] = row.precision
                 is_finished = row.status == "finished"
                 line |= flat_metrics(result) if is_finished else {"val_reached": row.val_last}
             lines.append(line)
@@ -203,6 +206,7 @@ class Record:
     def write_tables(self) -> None:
         points = [(row.number, *point) for row in self.rows if row.result for point in curve_points(row.result)]
         self.folder.write(CURVES, _parquet(pd.DataFrame(points, columns=["row", "task", "name", "index", "value"])))
+        self.predictions.write(self.rows)
         self.folder.write(RESULTS, _parquet(self.results()))
         write_backup(self.folder, self.write_description(), self.rows)
 

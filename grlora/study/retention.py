@@ -51,7 +51,7 @@ def _discard(training: Folder) -> None:
     """Delete a training's own files, and each of its folders that they leave empty."""
     for part in (training / "checkpoints", training / "features", training / "heads", training):
         for name in part.names():
-            if re.fullmatch(r"(task-\d{3,}|[0-9a-f]{12})\.(json|safetensors)", name):
+            if re.fullmatch(r"(task-\d{3,}|[0-9a-f]{12})\.(json|safetensors|parquet)", name):
                 part.remove(name)
         if not part.names():
             part.delete()

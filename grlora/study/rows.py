@@ -9,6 +9,7 @@ from typing import Any
 from grlora.config import Config
 from grlora.config.files import Preset
 from grlora.config.text import setting_text, short_hash
+from grlora.data.sources import Catalogs, looking_once
 from grlora.errors import InputError
 from grlora.plan import (
     Catalogue,
@@ -19,6 +20,7 @@ from grlora.plan import (
     training_identity,
     with_validation,
 )
+from grlora.runtime.precision import recorded
 from grlora.runtime.versions import VERSION
 from grlora.study.definition import WORKERS, Definition, Range
 
@@ -95,6 +97,22 @@ class Row:
         return short_hash([self.trained_as, self.version])
 
     @cached_property
+    def first_task(self) -> str:
+        """Equal for trainings whose first task is the same."""
+        method = self.config.parts["method"]
+        if not (method.shares_first_task and method.is_sequential):
+            return self.training
+        later = method.later_keys(self.config)
+        later |= {"content of the projector"} if "projector.kind" in later else set()
+        return short_hash([{key: value for key, value in self.trained_as.items() if key not in later}, self.version])
+
+    @property
+    def precision(self) -> str | None:
+        """What its setting `train.precision` stood for, once it has a result."""
+        setting = self.settings.get("train.precision", "fp32")
+        return recorded(setting, self.result["environment"]) if self.result else None
+
+    @cached_property
     def unread(self) -> list[str]:
         return sorted(self.values.keys() - self.settings.keys() - {WORKERS})
 
@@ -123,6 +141,7 @@ class RowMaker:
         """`kept` holds the defaults that a stored study began with, where today's differ."""
         self.definition, self.preset, self.kept = definition, preset, dict(kept)
         self._inputs: dict[str, dict[str, str]] = {}
+        self._catalogs: Catalogs = {}
 
     def config(self, values: Mapping[str, Any], seed: int, stage: str) -> Config:
         definition = self.definition
@@ -145,7 +164,8 @@ class RowMaker:
         # Checks read the data, so they run once for each set of the settings that they depend on.
         key = short_hash({name: value for name, value in settings.items() if not name.startswith(UNCHECKED)})
         if key not in self._inputs:
-            self._inputs[key] = check(config)
+            with looking_once(self._catalogs):
+                self._inputs[key] = check(config)
         return Row(
             variant,
             dict(values),

@@ -15,8 +15,9 @@ from grlora.config.text import short_hash
 from grlora.errors import InputError, listed
 from grlora.loop import Progress, Report, run_single
 from grlora.loop.single import claim
-from grlora.plan import check, data_summary, require_alike
+from grlora.plan import check, continued_precision, data_summary, require_alike
 from grlora.runtime.machine import default_device, limit_threads
+from grlora.runtime.precision import has_bf16
 from grlora.store.folder import Folder, portable
 from grlora.store.lease import leased
 from grlora.study.backup import BACKUP
@@ -64,6 +65,20 @@ def _require_alike(plan: Plan, placement: Placement, allocation: Allocation) -> 
             require_alike(row.config, row.result["environment"], workers, allocation.gpus > 0)
 
 
+def _precision(plan: Plan, placement: Placement, allocation: Allocation) -> str | None:
+    """What `train.precision=auto` stands for in all the study's rows: what it began with, or the best that all have."""
+    if not any(row.settings.get("train.precision") == "auto" for row in plan.examples):
+        return None
+    if placement.cluster:
+        from grlora.cluster.preflight import all_have_bf16
+
+        is_offered = all_have_bf16(allocation.gpus > 0)
+    else:
+        is_offered = has_bf16(torch.device("cuda" if allocation.gpus else "cpu"))
+    begun = (row.precision for row in plan.rows if row.result and row.settings.get("train.precision") == "auto")
+    return continued_precision("auto", next(begun, None), "bf16" if is_offered else "fp32")
+
+
 def _nodes(placement: Placement, workers: int, listener: Listener) -> list[dict[str, float]]:
     from grlora.cluster.nodes import nodes_for
     from grlora.cluster.preflight import usable_nodes
@@ -102,7 +117,8 @@ def _run_trials(plan: Plan, output: str, placement: Placement, tracker: Tracker,
 
         allocation = allocation_for(plan, placement, _nodes(placement, workers, listener))
         _require_alike(plan, placement, allocation)
-        schedule = Schedule(plan, portable(output), placement.workers, allocation, tracker, listener)
+        precision = _precision(plan, placement, allocation)
+        schedule = Schedule(plan, portable(output), placement.workers, allocation, tracker, listener, precision)
         if placement.cluster:
             distinct = {short_hash(row.inputs): row for row in plan.examples}
             check_nodes([schedule.job([row]) | {"output": schedule.output} for row in distinct.values()])
@@ -127,6 +143,7 @@ def run_study(definition: Definition, output: str, placement: Placement, listene
         allocation = allocation_for(plan, placement)
         if plan.pending():  # Now, before new rows are written. On a cluster it has to wait for the nodes.
             _require_alike(plan, placement, allocation)
+            _precision(plan, placement, allocation)
     _introduce([row.config for row in plan.examples], plan.maker.kept, listener)
     if stored := sorted(definition.catalogue.given):
         listener.say(f"Using the study's own copy of {listed(stored)}, from its plugins folder.")

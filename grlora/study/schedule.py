@@ -18,6 +18,7 @@ from grlora.tracking import PARENT, Tracker
 
 TABLE_SECONDS = 10
 PROGRESS_SECONDS = 5
+MOST_LENDERS = 3  # One is enough, unless its checkpoints have just been deleted.
 
 
 class Listener(Protocol):
@@ -30,7 +31,12 @@ class Listener(Protocol):
 @dataclass
 class _Running:
     rows: list[Row]
+    is_borrowing: bool
     share: float = 0.0
+
+    @property
+    def is_learning_first_task(self) -> bool:
+        return not (self.is_borrowing or self.rows[0].result)
 
     @property
     def heads(self) -> list[list[Row]]:
@@ -51,8 +57,17 @@ class _Running:
 
 class Schedule:
     def __init__(
-        self, plan: Plan, output: str, workers: int, allocation: Allocation, tracker: Tracker, listener: Listener
+        self,
+        plan: Plan,
+        output: str,
+        workers: int,
+        allocation: Allocation,
+        tracker: Tracker,
+        listener: Listener,
+        precision: str | None = None,
     ) -> None:
+        """`precision` is what `train.precision=auto` stands for in this study."""
+        self.precision = precision
         self.plan, self.record, self.definition = plan, plan.record, plan.definition
         self.output, self.workers, self.allocation = output, workers, allocation
         self.tracker, self.listener = tracker, listener
@@ -67,9 +82,12 @@ class Schedule:
         while not (pending := self.plan.pending()):
             if not self.plan.grow():
                 return None
-        if not (free := [rows for rows in pending if rows[0].training not in busy]):
+        # A training waits for its first task if another is learning that now.
+        learning = {each.rows[0].first_task for each in self.running.values() if each.is_learning_first_task}
+        free = (rows for rows in pending if rows[0].training not in busy and rows[0].first_task not in learning)
+        if (rows := next(free, None)) is None:
             return None
-        running = self.running[trial] = _Running(free[0])
+        running = self.running[trial] = _Running(rows, bool(self._lenders(rows[0])))
         for row in running.rows:
             row.log = f"{row.training}.log"
         self._set_status(running.rows, "running")
@@ -77,12 +95,23 @@ class Schedule:
         self._show()
         return self.job(running.rows)
 
+    def _lenders(self, row: Row) -> list[str]:
+        """Other trainings that have finished this row's first task. A timed study borrows nothing."""
+        alike = (
+            other.training
+            for other in ([] if self.definition.timed else reversed(self.record.rows))
+            if other.result and other.status != "pruned" and other.first_task == row.first_task
+        )
+        return [name for name in dict.fromkeys(alike) if name != row.training][:MOST_LENDERS]
+
     def job(self, rows: list[Row]) -> dict[str, Any]:
         """Without `output`, whose credentials must stay out of Tune's files."""
         return {
             "configs": [same[0].settings for same in grouped(rows, "run")],
             "sources": self.definition.catalogue.sources,
             "folder": f"trials/{rows[0].training}",
+            "lenders": [f"trials/{name}" for name in self._lenders(rows[0])],
+            "precision": self.precision if rows[0].settings.get("train.precision") == "auto" else None,
             "log": f"{LOGS}/{rows[0].training}",
             "owner": self.record.owner,
             "inputs": rows[0].inputs | {"code": CODE_DIGEST},
@@ -132,8 +161,8 @@ class Schedule:
         if status == "failed":
             self.listener.say(f"  Its log: {self.record.folder / LOGS}/{running.rows[0].log}")
         if time.monotonic() > self._tables_due:
+            self.write_tables()  # First, because it takes the predictions from the trainings' folders.
             discard_unneeded(self.record)
-            self.write_tables()
             self.tracker.update(PARENT, study_entry(self.record, "running"))
         self._show()
 

@@ -28,10 +28,17 @@ class Study:
         files = read_folder(self.folder)
         self.results: pd.DataFrame = files.results
         self.curves: pd.DataFrame = files.curves
+        self._predictions = files.predictions
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in self.results["status"].value_counts().items())
         return f"<Study at {self.folder}: {counts or 'no rows'}>"
+
+    def predictions(self, row: int) -> pd.DataFrame:
+        """A line for each test image, with the answer that a finished row gave for it after the last task."""
+        from grlora.study.predictions import row_predictions
+
+        return row_predictions(self._predictions, row, self.folder)
 
     def _plugin(self, name: str) -> str:
         try:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from grlora.backbones import Tensors
+from grlora.backbones import Tensors, kernels
 from grlora.backbones.low_rank import Update
 from grlora.backbones.macs import count_macs
 from grlora.backbones.pretrained import weightless_model, weights_digest
@@ -47,6 +47,7 @@ class VitMethod(Method):
     """
 
     family = "vit"
+    is_replayable = True
     head_choice = HeadChoice
     ignores: ClassVar = {"model.channels", "eval.batch_norm"}
 
@@ -91,10 +92,6 @@ class VitMethod(Method):
         )
 
     @classmethod
-    def conditions(cls, config: Config, workers: int, is_on_gpu: bool) -> dict[str, Any]:
-        return {"device": "GPU (bf16)" if is_on_gpu else "CPU (fp32)"} if config.train.precision == "auto" else {}
-
-    @classmethod
     def unneeded(cls, config: Config) -> tuple[str, ...]:
         users = [config.parts[key] for key in ("head.kind", "routing.kind") if key in config.parts]
         return () if any(part.needs_covariances for part in users) else (SPREAD,)
@@ -124,11 +121,11 @@ class VitMethod(Method):
 
         def observe(seen: str, layer: int, inputs: Tensor) -> None:
             if seen == site:
-                sums[layer] += inputs.T @ inputs
+                sums[layer] += kernels.gram(inputs)
 
         with torch.no_grad():
-            for inputs, _ in task.train.shard(self.config.train.batch_size):
-                backbone.features(backbone.embed(inputs), weights, observe=observe)
+            for inputs, _ in task.train.shard(self.config.eval.batch_size):
+                backbone.infer(backbone.embed(inputs), weights, observe=observe)
         return distributed.total(sums).to(self.maths_device) / len(task.train)
 
     def infer(self, tokens: Tensor, weights: Weights, module: Update) -> Tensor:
@@ -140,8 +137,13 @@ class VitMethod(Method):
         parts = []
         for inputs, labels in task.train.shard(self.config.eval.batch_size):
             tokens = self.backbone.embed(inputs)
-            parts.append([*(self.infer(tokens, weights, module).cpu() for module in modules), labels.cpu()])
-        everyones = [part for worker in distributed.gather(parts) for part in worker]
+            parts.append([*(self.infer(tokens, weights, module) for module in modules), labels])
+        return self._gathered(parts)
+
+    def _gathered(self, batches: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        """Each column of all the workers' batches."""
+        on_host = [[each.cpu() for each in batch] for batch in batches]
+        everyones = [batch for worker in distributed.gather(on_host) for batch in worker]
         return [torch.cat(column).to(self.maths_device) for column in zip(*everyones, strict=True)]
 
     def class_record(self, task: Task, weights: Weights, module: Update | None = None) -> Tensors:
@@ -203,18 +205,23 @@ class VitMethod(Method):
         is_shortlisted = router is not Exhaustive and len(self.modules) > 1
         candidates = self._shortlisted(tokens, heads[0].config) if is_shortlisted else self._exhaustive(tokens)
         has_shared = is_shortlisted or not self.has_modules or not self.modules[0]
-        predictions, scores = [], None
+        votes = router.votes if is_shortlisted else 0.0
+        return self._decided(candidates, heads, votes, None if has_shared else tokens)
+
+    def _decided(
+        self, candidates: Candidates, heads: Sequence[FittedHead], votes: float = 0.0, tokens: Tensor | None = None
+    ) -> list[Prediction]:
+        """Each head's choice. Give `tokens` unless the candidates' first features are under the shared weight."""
+        predictions, scores, images = [], None, len(candidates.rows)
         for fitted in heads:
             head = fitted.config.parts["head.kind"](fitted.config)
-            weight = head.vote_weight(router.votes if is_shortlisted else 0.0)
+            weight = head.vote_weight(votes)
             if weight and scores is None:
-                shared = (
-                    candidates.features[: len(tokens)] if has_shared else self.infer(tokens, self.weights, Update())
-                )
+                shared = candidates.features[:images] if tokens is None else self.infer(tokens, self.weights, Update())
                 scores = self.statistics.discriminant.scores(shared)
             logits = head.logits(candidates.features, fitted.tensors)
             labels, confidences, modules = candidates.decide(logits, weight * scores if weight else 0.0)
-            passes = len(candidates.features) + len(tokens) * bool(weight and not has_shared)
+            passes = len(candidates.features) + images * bool(weight and tokens is not None)
             predictions.append(Prediction(labels, confidences, passes, modules if self.has_modules else None))
         return predictions
 

@@ -10,7 +10,6 @@ from grlora.backbones.pretrained import weightless_model
 from grlora.backbones.vit import Weights
 from grlora.config import Config
 from grlora.data.stream import Task, TaskInfo
-from grlora.methods.base import Outcome
 from grlora.methods.vit.lora import LoraMethod
 from grlora.projectors import Layers, Projector, Sharing
 from grlora.projectors.base import Energy, epsilons
@@ -36,6 +35,12 @@ class ProjectingMethod(LoraMethod):
         epsilons(config.of(Energy), len(weightless_model(config.model.name, config.model.image_size).blocks), 0)
         return digest
 
+    @classmethod
+    def later_keys(cls, config: Config) -> set[str]:
+        """The first task has no projector. What one remembers of that task is added afterwards."""
+        sections = (Energy, *(config.parts["projector.kind"].sections() if "projector.kind" in config.parts else ()))
+        return super().later_keys(config) | {"projector.kind", *(key for each in sections for key in each.declared())}
+
     def _layers(self, task: Task, weights: Weights, site: str) -> Layers:
         def subtracted() -> Weights:
             return {name: 2 * start - weights[name] for name, start in self.backbone.pretrained.items()}
@@ -55,13 +60,13 @@ class ProjectingMethod(LoraMethod):
         return sharings
 
     @torch.no_grad()
-    def end_task(self, task: Task) -> Outcome:
-        record, figures = super().end_task(task)
+    def remember(self, task: Task, record: Tensors) -> Tensors:
         weights = self.backbone.merged(self.weights, Update.from_named(record, "shared"))
-        for site, memory in self.memory.items():
-            remembered = self.projector.remember(self._layers(task, weights, site), memory)
-            record |= {MEMORY + site_name(site, name): tensor for name, tensor in remembered.items()}
-        return Outcome(record, figures)
+        return {
+            MEMORY + site_name(site, name): tensor
+            for site, memory in self.memory.items()
+            for name, tensor in self.projector.remember(self._layers(task, weights, site), memory).items()
+        }
 
     def absorb(self, task: TaskInfo, record: Tensors) -> None:
         super().absorb(task, record)
