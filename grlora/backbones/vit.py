@@ -76,6 +76,7 @@ class Backbone:
                 module.to(self.dtype)
         if self._is_castless:
             self.model.blocks.to(self.dtype)
+            self.model.blocks[0].register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())  # For timm's pass.
         self._placements = {  # (parts, targets)
             site: F.one_hot(chosen, self.pretrained[site].shape[1]).T.to(self.dtype)
             for site, chosen in self.targets.items()
@@ -133,10 +134,12 @@ class Backbone:
         site in `pretrained`.
         """
         if update and self._is_castless and self.device.type == "cuda":
-            # On a GPU, one sum for all the layers costs less than two thin products in each.
+            # In a step on a GPU, one sum for all the layers costs less than two thin products in each.
             weights, update = self.merged(weights, update), None
-        factors: Factors = {site: zip(*self._factors(site, part), strict=True) for site, part in (update or {}).items()}
-        return self._through_blocks(tokens, weights, factors, insertions or {}, observe)
+        return self._through_blocks(tokens, weights, self._by_layer(update), insertions or {}, observe)
+
+    def _by_layer(self, update: Update | None) -> Factors:
+        return {site: zip(*self._factors(site, part), strict=True) for site, part in (update or {}).items()}
 
     def _through_blocks(
         self,
@@ -191,7 +194,7 @@ class Backbone:
     ) -> Tensor:
         """`features` without gradients, for any number of images."""
         parts = tokens.split(self._piece(tokens))
-        return torch.cat([self.features(part, weights, update, observe=observe) for part in parts])
+        return torch.cat([self._through_blocks(part, weights, self._by_layer(update), {}, observe) for part in parts])
 
     def bank(self, modules: Sequence[Update]) -> Bank:
         factors = {}
