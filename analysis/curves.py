@@ -33,7 +33,9 @@ def _named(name: str) -> Measure:
 
 
 def _relaxed_share(points: pd.DataFrame) -> pd.DataFrame:
-    relaxed, frozen = (_named(name)(points).set_index(["row", "task", "index"])["value"] for name in ("relaxed", "frozen"))
+    relaxed, frozen = (
+        _named(name)(points).set_index(["row", "task", "index"])["value"] for name in ("relaxed", "frozen")
+    )
     return (100 * relaxed / frozen[frozen > 0]).dropna().rename("value").reset_index()
 
 
@@ -42,8 +44,14 @@ def _recycled_share(points: pd.DataFrame) -> pd.DataFrame:
     return later.assign(value=100 * later["value"])
 
 
-BY_TASK = {"Test accuracy (%)": _named("test_accuracy"), "Module-selection accuracy (%)": _named("test_module_accuracy")}
-BY_LAYER = {"Relaxed share of the frozen space (%)": _relaxed_share, "Recycled share of the update (%)": _recycled_share}
+BY_TASK = {
+    "Test accuracy (%)": _named("test_accuracy"),
+    "Module-selection accuracy (%)": _named("test_module_accuracy"),
+}
+BY_LAYER = {
+    "Relaxed share of the frozen space (%)": _relaxed_share,
+    "Recycled share of the update (%)": _recycled_share,
+}
 
 
 def _points(study: Study, setting: Setting) -> pd.DataFrame:
@@ -54,7 +62,9 @@ def _lines(
     study: Study, shown: dict[Setting, pd.DataFrame], name: str, title: str, across: str, measures: dict[str, Measure]
 ) -> list[Chart]:
     """A panel for each measure and stream: each setting's mean over seeds, in a band of one standard deviation."""
-    values = {y_label: {each: measure(points) for each, points in shown.items()} for y_label, measure in measures.items()}
+    values = {
+        y_label: {each: measure(points) for each, points in shown.items()} for y_label, measure in measures.items()
+    }
     values = {y_label: lines for y_label, lines in values.items() if any(p["value"].any() for p in lines.values())}
     if not values:
         return []
@@ -106,7 +116,9 @@ def _drawn(study: Study, by_stream: list[list[Setting]]) -> tuple[list[Setting],
                 own.remove(best)
                 places[best["label"]] = min(place, places.get(best["label"], place))
     labels = sorted(places, key=places.__getitem__)[:BEST_LINES]
-    return [setting for setting in settings if setting["label"] in labels], f", for the {len(labels)} best by validation"
+    return [
+        setting for setting in settings if setting["label"] in labels
+    ], f", for the {len(labels)} best by validation"
 
 
 def curves(study: Study) -> Section:
@@ -114,7 +126,9 @@ def curves(study: Study) -> Section:
     settings, which = _drawn(study, by_stream)
     shown = {setting: _points(study, setting) for setting in settings}
     charts = _lines(study, shown, "curves", f"Accuracy over the tasks (mean ± std over seeds){which}", "task", BY_TASK)
-    charts += _lines(study, shown, "layers", f"Each layer, as a mean over the tasks after the first{which}", "index", BY_LAYER)
+    charts += _lines(
+        study, shown, "layers", f"Each layer, as a mean over the tasks after the first{which}", "index", BY_LAYER
+    )
     return Section("Over the tasks", charts=charts + _matrices(study, by_stream))
 
 

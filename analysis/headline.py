@@ -140,7 +140,9 @@ def headline(study: Study) -> str:
         lines = [_search(study, group) for group in found.groups]
     else:
         condition = f"with {joined(study.retuned)} tuned for each setting" if study.retuned else ""
-        lines = [_comparison(study, group, "after a search for each" if study.is_adaptive else condition) for group in groups]
+        lines = [
+            _comparison(study, group, "after a search for each" if study.is_adaptive else condition) for group in groups
+        ]
     if not any(lines):
         is_searching = finished(study.searched) and not study.done_by_stream
         lines = ["Nothing has been confirmed on fresh seeds yet." if is_searching else _uncompared(study)]
@@ -150,4 +152,6 @@ def headline(study: Study) -> str:
 def _uncompared(study: Study) -> str:
     if not study.done_by_stream:
         return "No run has finished."
-    return "The search's best and its defaults have not both finished on one data set and stream, so they do not compare."
+    return (
+        "The search's best and its defaults have not both finished on one data set and stream, so they do not compare."
+    )

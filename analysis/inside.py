@@ -94,7 +94,9 @@ def _confusions(views: list[View]) -> tuple[list[Table], list[Chart]]:
     }
     tables, charts = [], []
     for name, (column, across, title) in kinds.items():
-        mixed = [view for view in views if (view.images[column].ne(view.images["task"]) & view.images[column].gt(0)).any()]
+        mixed = [
+            view for view in views if (view.images[column].ne(view.images["task"]) & view.images[column].gt(0)).any()
+        ]
         if grids := [(view.place, confusion(view.images, column)) for view in mixed]:
             tasks = range(1, 1 + max(len(grid) for _, grid in grids))
             blocks = ([[place, *line] for line in grid.reindex(columns=tasks).itertuples()] for place, grid in grids)

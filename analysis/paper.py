@@ -51,7 +51,9 @@ def _name(study: Study, setting: Setting, telling: set[str]) -> str:
     own = study.definition["variants"].get(variant, {}).keys() - {*study.varied(variant), *STREAM_KEYS, "method"}
     method = METHOD_TITLES.get(run["method"], run["method"])
     parts = [variant if own else method]
-    parts += [study.assignment(key, run) for key in varied if reads(run, key) and run[key] != study.default(variant, key)]
+    parts += [
+        study.assignment(key, run) for key in varied if reads(run, key) and run[key] != study.default(variant, key)
+    ]
     changed = changes(study, setting)
     parts += [f"{key}={describe(changed[key])}" for key in sorted(telling & changed.keys() - {*varied, *study.retuned})]
     is_tuned = run["role"] == "best"
@@ -60,7 +62,11 @@ def _name(study: Study, setting: Setting, telling: set[str]) -> str:
 
 def _fixed(study: Study) -> dict[str, str]:
     """What a study sets for all its runs, apart from the stream and the method."""
-    single = {key: axis[0] for key, axis in study.definition.get("space", {}).items() if isinstance(axis, list) and len(axis) == 1}
+    single = {
+        key: axis[0]
+        for key, axis in study.definition.get("space", {}).items()
+        if isinstance(axis, list) and len(axis) == 1
+    }
     values = study.definition["set"] | single
     return {key: describe(value) for key, value in values.items() if key not in (*STREAM_KEYS, "method")}
 
@@ -149,7 +155,10 @@ def accuracy_table(studies: Sequence[Study], columns: dict[Stream, list[Entry]])
         for name in dict.fromkeys(name for column in cells for name in column)
     ]
     theirs = [
-        [_published_name(method), *(cell for own in papers for cell in (own[method][1:3] if method in own else [None] * 2))]
+        [
+            _published_name(method),
+            *(cell for own in papers for cell in (own[method][1:3] if method in own else [None] * 2)),
+        ]
         for method in dict.fromkeys(method for own in papers for method in own)
     ]
     names, counts = data_names(columns), {stream.tasks for stream in columns}
@@ -207,14 +216,17 @@ def ablation_table(studies: Sequence[Study], columns: dict[Stream, list[Entry]])
         names = {entry: METHOD_TITLES.get(entry.setting["method"], entry.setting["method"]) for entry in entries}
         is_enough = len({(names[entry], *marks[entry]) for entry in entries}) == len(entries)
         return [
-            [places[e.stream], names[e] if is_enough else e.name, *marks[e], *cells[e.name], *_beside(e)] for e in entries
+            [places[e.stream], names[e] if is_enough else e.name, *marks[e], *cells[e.name], *_beside(e)]
+            for e in entries
         ]
 
     header = ["Data", "Method", *(SWITCH_TITLES.get(key, key) for key in switches), *METRICS, *METRICS]
     over = [(), (), *[("Components",)] * len(switches), (), (), ("Published",), ("Published",)]
     papers = [paper for entries in columns.values() for e in entries if (paper := published(e.study, e.setting))]
     note, blocks = _note(ablations, columns, papers), map(block, columns.values())
-    return Table.of_blocks("paper-ablation", f"What each part adds{where}", header, blocks, labels=2, note=note, over=over)
+    return Table.of_blocks(
+        "paper-ablation", f"What each part adds{where}", header, blocks, labels=2, note=note, over=over
+    )
 
 
 def cost_table(studies: Sequence[Study], columns: dict[Stream, list[Entry]]) -> Table:
@@ -222,13 +234,17 @@ def cost_table(studies: Sequence[Study], columns: dict[Stream, list[Entry]]) -> 
     blocks, papers = [], []
     for stream, entries in columns.items():
         cells, costs = _accuracies(entries), ("GMACs a pass", "Passes", "Trainable (M)")
-        blocks.append([[places[stream], e.name, *(cost(e.setting.done, c).mean for c in costs), *cells[e.name]] for e in entries])
+        blocks.append(
+            [[places[stream], e.name, *(cost(e.setting.done, c).mean for c in costs), *cells[e.name]] for e in entries]
+        )
         named = {_published_name(method): paper for method, paper in _published_beside(entries).items()}
         for entry in entries:
             if (paper := published(entry.study, entry.setting)) and paper not in named.values():
                 named[f"{entry.name} (published)"] = paper
         named = {name: paper for name, paper in named.items() if not math.isnan(paper.gmacs)}
-        blocks.append([[places[stream], n, p.gmacs, None, p.trainable_millions, p.last, p.average] for n, p in named.items()])
+        blocks.append(
+            [[places[stream], n, p.gmacs, None, p.trainable_millions, p.last, p.average] for n, p in named.items()]
+        )
         papers += [paper._replace(source="GR-LoRA Table 4") for paper in named.values()]
     note = (
         f"{_note(studies, columns, papers)} MACs are for one pass, in which ours compute the last block for the class "

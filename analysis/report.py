@@ -42,10 +42,16 @@ class Page(NamedTuple):
 def _together(studies: list[Study]) -> Table:
     streams = stream_names(stream for study in studies for stream in study.streams)
     blocks = (
-        [[f"{place}. {study.name}", streams[each["stream"]], each["label"], *accuracies(each)] for each in study.settings]
+        [
+            [f"{place}. {study.name}", streams[each["stream"]], each["label"], *accuracies(each)]
+            for each in study.settings
+        ]
         for place, study in enumerate(studies, 1)
     )
-    title, header = "Accuracy in all the studies (%, mean ± std over seeds)", ["Study", "Data", "Setting", "n", *ACCURACIES]
+    title, header = (
+        "Accuracy in all the studies (%, mean ± std over seeds)",
+        ["Study", "Data", "Setting", "n", *ACCURACIES],
+    )
     return Table.of_blocks("all-studies", title, header, blocks, labels=3, is_folded=True)
 
 

@@ -58,7 +58,9 @@ def settings_table(study: Study) -> Table:
             unfinished_note(setting.runs),
         ]
 
-    title = "Confirmation on fresh seeds" if study.is_adaptive else "Tuned, on fresh seeds" if study.retuned else "Accuracy"
+    title = (
+        "Confirmation on fresh seeds" if study.is_adaptive else "Tuned, on fresh seeds" if study.retuned else "Accuracy"
+    )
     header = ["Data", "Setting", *study.retuned, "n", *ACCURACIES]
     header += ["Δ test last", "Verdict", "Published last", "Not finished"]
     blocks = (list(map(line, settings)) for settings in study.by_stream.values())

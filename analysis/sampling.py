@@ -58,4 +58,4 @@ class Predictions:
 
 @lru_cache(maxsize=1)
 def predictions_of(study: Study) -> Predictions:
-    return Predictions(getattr(study.files, "predictions", None))
+    return Predictions(study.files.predictions)

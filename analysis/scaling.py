@@ -58,7 +58,9 @@ class Series:
     def points(self, measure: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Sizes, seeds and figures."""
         runs = [run for runs in self.levels.values() for run in runs if not math.isnan(self.size(run))]
-        sizes, seeds, figures = np.array([(self.size(r), r["seed"], MEASURES[measure](r)) for r in runs]).reshape(-1, 3).T
+        sizes, seeds, figures = (
+            np.array([(self.size(r), r["seed"], MEASURES[measure](r)) for r in runs]).reshape(-1, 3).T
+        )
         return sizes, seeds, figures
 
     @cached_property
@@ -151,12 +153,18 @@ def _chart(by_key: list[list[Series]]) -> Chart:
             if is_log:
                 low, high = figures.min() / 1.4, min(1.4 * figures.max(), 100 if measure == ERROR else np.inf)
                 plot.set(yscale="log", ylim=(low, high))
-                plot.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if 5 < high / low < 300 else (1,) if high / low > 5 else (1, 1.5, 2, 3, 5, 7)))
+                plot.yaxis.set_major_locator(
+                    LogLocator(
+                        subs=(1, 2, 5) if 5 < high / low < 300 else (1,) if high / low > 5 else (1, 1.5, 2, 3, 5, 7)
+                    )
+                )
                 plot.yaxis.set_major_formatter("{x:g}")
                 plot.yaxis.set_minor_locator(NullLocator())
     if named := {name: handle for name, handle in handles.items() if name}:
         legend_below(figure, named)
-    return chart("scaling", "Error, time and memory against size: each run, and each power law with its 95% band", figure)
+    return chart(
+        "scaling", "Error, time and memory against size: each run, and each power law with its 95% band", figure
+    )
 
 
 def _trend(series: Series) -> str:
@@ -166,7 +174,9 @@ def _trend(series: Series) -> str:
         fewest, most = min(speed_ups, key=int), max(speed_ups, key=int)
         return f"{whose}{most} workers are {speed_ups[most][0]:.2f} times as fast as {fewest}."
     nouns = {ERROR: "the test error", TRAINING: "the training time"}
-    factors = [f"{noun} by {series.laws[measure].doubling}" for measure, noun in nouns.items() if measure in series.laws]
+    factors = [
+        f"{noun} by {series.laws[measure].doubling}" for measure, noun in nouns.items() if measure in series.laws
+    ]
     return f"{whose}Doubling {SIZES[series.key][0]} multiplies {joined(factors)}." if factors else ""
 
 

@@ -43,7 +43,15 @@ def key_table(study: Study, axes: list[Axis]) -> Table:
     def block(axis: Axis) -> list[list[Any]]:
         figures = zip(axis.levels.items(), _spreads(axis, "val_last"), _spreads(axis, "test_last"), strict=True)
         return [
-            [study.data_cell(axis.stream), level, test.n, val, test, *found.axis_cells(axis, level), unfinished_note(runs)]
+            [
+                study.data_cell(axis.stream),
+                level,
+                test.n,
+                val,
+                test,
+                *found.axis_cells(axis, level),
+                unfinished_note(runs),
+            ]
             for (level, runs), val, test in figures
         ]
 
@@ -64,7 +72,8 @@ def _axes_chart(study: Study, by_key: list[list[Axis]]) -> Chart:
     for axis, plot in zip(axes, plots, strict=True):
         is_number = all(type(runs[0][axis.key]) in (int, float) for runs in axis.levels.values())
         for index, (name, metric) in enumerate({"Test": "test_last", "Validation": "val_last"}.items()):
-            if any(each.n for each in (spreads := _spreads(axis, metric))):
+            spreads = _spreads(axis, metric)
+            if any(each.n for each in spreads):
                 places = list(np.arange(len(spreads)) + 0.12 * index - 0.06)
                 style = ("o-", "s:")[index] if is_number else "os"[index]
                 handles[name] = error_bars(plot, places, spreads, fmt=style, color=("C0", "grey")[index], markersize=5)

@@ -54,7 +54,9 @@ def stream_of(description: Mapping[str, Any], settings: Mapping[str, Any], tasks
     preset = description["definition"]["preset"] + " before 0.3" * ("preset_values" not in description)
     values = stream_values(settings) | {FAMILY: settings[FAMILY], "preset": preset}
     listed = values["data.task_classes"] or values["data.datasets"]
-    count = tasks or (len(json.loads(listed) if isinstance(listed, str) else listed) if listed else values["data.tasks"])
+    count = tasks or (
+        len(json.loads(listed) if isinstance(listed, str) else listed) if listed else values["data.tasks"]
+    )
     texts = tuple((key, describe(value)) for key, value in values.items())
     return Stream(texts, data_set_name(settings), int(count or 0))
 
@@ -81,5 +83,6 @@ def stream_names(streams: Iterable[Stream]) -> dict[Stream, str]:
     }
     uses = Counter(names.values())
     return {
-        stream: name if uses[name] == 1 else f"{name} [{place}]" for place, (stream, name) in enumerate(names.items(), 1)
+        stream: name if uses[name] == 1 else f"{name} [{place}]"
+        for place, (stream, name) in enumerate(names.items(), 1)
     }

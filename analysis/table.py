@@ -81,7 +81,9 @@ class Table:
         self.header, *self.rows = ([row[index] for index in kept] for row in (self.header, *self.rows))
 
     @classmethod
-    def of_blocks(cls, name: str, title: str, header: list[str], blocks: Iterable[list[list[Any]]], **rest: Any) -> "Table":
+    def of_blocks(
+        cls, name: str, title: str, header: list[str], blocks: Iterable[list[list[Any]]], **rest: Any
+    ) -> "Table":
         """With a rule between the blocks of rows, unless each is a single row."""
         blocks = [block for block in blocks if block]
         rules = set(itertools.accumulate(map(len, blocks[:-1]))) if any(len(block) > 1 for block in blocks) else set()
@@ -129,7 +131,9 @@ class Table:
         for spans in self.spans():
             ends = itertools.accumulate(width for _, width in spans)
             head += " & ".join(f"\\multicolumn{{{width}}}{{c}}{{{latex_text(text)}}}" for text, width in spans)
-            rules = (f"\\cmidrule(lr){{{end - n + 1}-{end}}}" for (text, n), end in zip(spans, ends, strict=True) if text)
+            rules = (
+                f"\\cmidrule(lr){{{end - n + 1}-{end}}}" for (text, n), end in zip(spans, ends, strict=True) if text
+            )
             head += f" \\\\\n{''.join(rules)}\n"
         columns = "l" * self.labels + "r" * (len(self.header) - self.labels)
         lines = "".join("\\midrule\n" * (index in self.rules) + line(row) for index, row in enumerate(self.rows))

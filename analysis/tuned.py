@@ -123,7 +123,9 @@ def fixed_rate_remark(study: Study, settings: Sequence[Setting]) -> str:
 def edge_warning(study: Study) -> str:
     on_edge = [quoted(point.any["full_label"]) for point in points(study) if point.edges()]
     named = joined(on_edge) if len(on_edge) <= 3 else counted(len(on_edge), "setting")
-    return f"For {named}, the chosen value lies on the edge of those tried, so a wider range may do better." * bool(named)
+    return f"For {named}, the chosen value lies on the edge of those tried, so a wider range may do better." * bool(
+        named
+    )
 
 
 def protocol_note(study: Study) -> str:

@@ -197,7 +197,9 @@ def compare(
         detectable = _detectable(variances, degrees, seeds, level)
     margin = _critical(degrees, level) * error
     p = np.minimum(2 * comparisons * special.stdtr(degrees, -np.abs(delta) / error), 1)
-    verdicts = np.select([seeds < 2, p >= alpha, (delta > 0) != lower_is_better], [TOO_FEW, WITHIN_NOISE, BETTER], WORSE)
+    verdicts = np.select(
+        [seeds < 2, p >= alpha, (delta > 0) != lower_is_better], [TOO_FEW, WITHIN_NOISE, BETTER], WORSE
+    )
     needed, is_open = np.full(len(delta), np.nan), verdicts == WITHIN_NOISE
     needed[is_open] = _seeds_needed(delta[is_open], variances[is_open], degrees[is_open], seeds[is_open], level)
     columns = {by: names[1:], "delta": delta, "low": delta - margin, "high": delta + margin, "p": p}

@@ -112,22 +112,21 @@ def status(folder: Annotated[str, Argument(metavar="DIR", help="A study's folder
     show_status(folder)
 
 
-def _analyse(write: Callable[..., Any], sources: list[str], output: str | None) -> None:
-    from grlora.cli.display import shortened, show_summary
-    from grlora.store.folder import Folder
-    from grlora.study.files import mlflow_run_id, read_study
-
-    folder = Folder.at(output or (sources[0] if len(sources) == 1 and not mlflow_run_id(sources[0]) else "report"))
-    show_summary(write([read_study(source) for source in sources], folder))
-    print(f"\nWritten to {shortened(folder)}")
-
-
 @app.command()
-def report(sources: Sources, output: Destination = None) -> None:
+def report(
+    sources: Sources,
+    output: Destination = None,
+    reference: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE|NAME", help="What to compare with: a value, a variant, or best. Repeatable."),
+    ] = None,
+    row: Annotated[int | None, Option(metavar="N", help="Look inside this row, in place of the best setting.")] = None,
+    images: Annotated[bool, Option("--images", help="Show the pictures of the most confident mistakes.")] = False,
+) -> None:
     """Write every table and figure, and report.html, for one study or several."""
-    from grlora.study.files import write_report
+    from grlora.cli.reporting import show_report
 
-    _analyse(write_report, sources, output)
+    show_report(sources, output, reference or [], row, images)
 
 
 @app.command()
@@ -191,11 +190,13 @@ def settings() -> None:
 @app.command()
 def ui(port: Annotated[int, Option(min=1, max=65535)] = 5000) -> None:
     """Serve a lean MLflow UI on loopback."""
-    from grlora.tracking import serve_ui, tracking_uri
+    from grlora.tracking import latest_view, serve_ui, tracking_uri
 
     if tracking_uri().startswith(("http://", "https://")):
         raise InputError(f"MLFLOW_TRACKING_URI is a server, which has its own UI: {tracking_uri()}")
     print(f"MLflow is starting at http://127.0.0.1:{port}. Stop it with Ctrl-C.", flush=True)
+    if page := latest_view():
+        print(f"The latest study: http://127.0.0.1:{port}{page}", flush=True)
     serve_ui(port)
 
 
@@ -230,6 +231,8 @@ def run_analysis(write: Callable[..., Any], help: str | None) -> None:
 
     @command.command(help=help)
     def analyse(sources: Sources, output: Destination = None) -> None:
-        _analyse(write, sources, output)
+        from grlora.cli.reporting import show_analysis
+
+        show_analysis(write, sources, output)
 
     _run(command)

@@ -112,6 +112,7 @@ def show_table(header: Sequence[str], lines: Sequence[Sequence[Any]], labels: in
 def show_summary(summary: Any) -> None:
     for table in summary.tables:
         print(f"\n{table.title}")
-        show_table(table.header, table.text_rows(), table.labels)
+        show_table(table.full_header, table.text_rows(), table.labels)
     if summary.answer:
-        print(f"\n{summary.answer}")
+        print()
+        _console().print(summary.answer)  # It breaks lines between words, on a terminal alone.

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from grlora.plan import LOCATING
+from grlora.study.definition import WORKERS
 from grlora.study.files import LOGS, published_files
 from grlora.study.record import Record
 from grlora.study.rows import Row
@@ -15,9 +17,19 @@ def row_entry(record: Record, row: Row, status: str) -> Entry:
     return replace(run_entry(row.label, status, row.settings, row.result, tags), identity=row.run, files=log)
 
 
+def _columns(record: Record) -> list[tuple[str, str]]:
+    """The varied keys and the accuracies. A key that is no param, such as a path, is a tag."""
+    keys = [("tags" if key in (*LOCATING, WORKERS) else "params", key) for key in record.keys]
+    roles = [("tags", "role")] if any(row.role for row in record.rows) else []
+    accuracies = [("metrics", name) for name in ("val_last", "test_last", "test_average")]
+    return [("attributes", "Dataset"), *accuracies, ("params", "seed"), *roles, *keys]
+
+
 def study_entry(record: Record, status: str, answer: str = "") -> Entry:
     definition = record.definition
     tags = {"folder": str(record.folder), "preset": definition.preset, "search": definition.search}
-    tags["mlflow.note.content"] = "\n\n".join(filter(None, (definition.question, answer)))
+    tags["mlflow.note.content"] = "\n\n".join(filter(None, (definition.question, *answer.splitlines())))
     name, model = f"{definition.name} on {definition.preset}", record.folder / "model" if answer else None
-    return Entry(name, status, tags=tags, files=(record.folder, published_files(record.folder)), model=model)
+    # Until the study has written its report again, the one in the folder may hold pictures from `report --images`.
+    files = [file for file in published_files(record.folder) if answer or file != "report.html"]
+    return Entry(name, status, tags=tags, files=(record.folder, files), model=model, columns=_columns(record))

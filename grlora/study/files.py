@@ -28,6 +28,14 @@ class StudyFiles(NamedTuple):
     predictions: pd.DataFrame | None = None  # Releases up to 0.3 kept none.
 
 
+class ReportOptions(NamedTuple):
+    """What `grlora report` can be asked for."""
+
+    reference: tuple[str, ...] = ()  # KEY=VALUE, a variant's or a setting's name, or "best".
+    row: int | None = None  # The row to look inside, in place of the best setting.
+    images: tuple[Folder, ...] = ()  # Each study's folder, if the report is to show pictures of its mistakes.
+
+
 def read_folder(folder: Folder) -> StudyFiles:
     if not folder.has(RESULTS):
         raise InputError(f"{folder} has no {RESULTS}. Give a study's folder, or the id of its MLflow parent run.")
@@ -58,13 +66,13 @@ def read_study(source: str) -> StudyFiles:
         return read_folder(Folder.at(source))
     from grlora.tracking import run_artifacts
 
-    with run_artifacts(run_id, [STUDY, RESULTS, CURVES]) as folder:
+    with run_artifacts(run_id, [STUDY, RESULTS, CURVES], optional=[PREDICTIONS]) as folder:
         return read_folder(folder)
 
 
-def write_report(studies: list[StudyFiles], output: Folder) -> Any:
+def write_report(studies: list[StudyFiles], output: Folder, options: ReportOptions | None = None) -> Any:
     """Every table and figure. Returns a summary with the `answer` and the main `tables`."""
-    return entry_points(group="grlora.reports")["builtin"].load()(studies, output)
+    return entry_points(group="grlora.reports")["builtin"].load()(studies, output, options)
 
 
 def written_files(folder: Folder) -> dict[str, str]:
@@ -80,10 +88,10 @@ def published_files(folder: Folder) -> list[str]:
     return [STUDY, RESULTS, CURVES, PREDICTIONS, "best.yaml", "report.html", *written_files(folder)]
 
 
-def replace_report(folder: Folder) -> Any:
+def replace_report(folder: Folder, options: ReportOptions | None = None) -> Any:
     """`write_report` for the study in `folder`. Outdated tables and figures go, unless they were edited."""
     with tempfile.TemporaryDirectory(prefix="grlora-") as staging:
-        summary = write_report([read_folder(folder)], Folder.at(staging))
+        summary = write_report([read_folder(folder)], Folder.at(staging), options)
         Folder.at(staging).copy_to(folder)
         files = {file.relative_to(staging).as_posix(): file for file in Path(staging).glob("*/*")}
         written = {name: hashlib.sha256(file.read_bytes()).hexdigest() for name, file in files.items()}

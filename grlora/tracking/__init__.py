@@ -15,5 +15,16 @@ from mlflow import MlflowClient
 
 from grlora.tracking.runs import PARENT, Entry, Tracker
 from grlora.tracking.store import check_store, run_artifacts, serve_ui, tracking_uri
+from grlora.tracking.views import latest_view
 
-__all__ = ["PARENT", "Entry", "MlflowClient", "Tracker", "check_store", "run_artifacts", "serve_ui", "tracking_uri"]
+__all__ = [
+    "PARENT",
+    "Entry",
+    "MlflowClient",
+    "Tracker",
+    "check_store",
+    "latest_view",
+    "run_artifacts",
+    "serve_ui",
+    "tracking_uri",
+]

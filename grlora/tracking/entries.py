@@ -1,11 +1,16 @@
 """What MLflow shows of one run."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from mlflow.entities import Dataset
+
 from grlora.config import Config
+from grlora.config.stream import data_set_name, stream_values
+from grlora.config.text import short_hash
 from grlora.errors import explain
 from grlora.loop.result import curve_points, flat_metrics
 from grlora.plan import LOCATING
@@ -22,6 +27,13 @@ def _metric_name(name: str, index: int) -> str:
     return f"{name} by layer/{index:02d}" if index else name
 
 
+def _data_set(settings: dict[str, Any]) -> Dataset:
+    """MLflow can filter by it. Its digest is equal for the runs on one stream of tasks."""
+    values = stream_values(settings)
+    source = json.dumps({"uri": values["data.path"] or values["data.source"]})
+    return Dataset(data_set_name(settings)[:500], short_hash(values)[:8], "local", source)
+
+
 def run_entry(
     name: str, status: str, settings: dict[str, Any], result: dict[str, Any] | None, tags: dict[str, Any]
 ) -> Entry:
@@ -30,14 +42,15 @@ def run_entry(
     params = {key: value for key, value in settings.items() if key not in LOCATING}
     tags |= {key: settings[key] for key in settings.keys() - params.keys() if settings[key]}
     if result is None:
-        return Entry(name, status, params, tags)
+        return Entry(name, status, params, tags, data_set=_data_set(settings))
     environment = result["environment"]
     tags |= {f"version.{package}": version for package, version in environment["versions"].items()}
     tags |= {"class_order": result["class_order"], "device": environment["device"], "workers": environment["workers"]}
     tags |= {"mlflow.source.git.commit": environment["git_commit"]} if environment["git_commit"] else {}
     steps = [(_metric_name(curve, index), task, value) for task, curve, index, value in curve_points(result)]
     metrics = flat_metrics(result) if status == "finished" else {}
-    return Entry(name, status, params, tags, steps, metrics, {} if status == "running" else {"result.json": result})
+    documents = {} if status == "running" else {"result.json": result}
+    return Entry(name, status, params, tags, steps, metrics, documents, data_set=_data_set(settings))
 
 
 class TrackedRun:

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag
 
 from grlora.config.text import setting_text
 from grlora.errors import explain, redact
 from grlora.store.folder import Folder
 from grlora.tracking.store import connect, is_passing, is_server, tracking_uri
+from grlora.tracking.views import runs_page, save_view
 
 PARENT = "parent"
 RETRY_SECONDS = 5
-RUNS_PAGE = "/#/experiments/{}/runs?workflowType=machine_learning"
 # MLflow has no status for a pruned run. The tag `status` holds ours.
 STATUSES = {"pending": "SCHEDULED", "finished": "FINISHED", "failed": "FAILED", "pruned": "KILLED", "stopped": "KILLED"}
 
@@ -36,6 +36,8 @@ class Entry:
     files: tuple[Folder, list[str]] | None = None  # Artifacts: a folder, and names of files and folders in it.
     model: Folder | None = None
     identity: str = ""  # Copies of a study can give one row number to different rows.
+    data_set: Dataset | None = None
+    columns: list[tuple[str, str]] = field(default_factory=list)  # Of a study's view of its runs.
 
 
 class _Logged(NamedTuple):
@@ -72,6 +74,7 @@ class Tracker:
     def __init__(self, owner: str, folder: Folder, parent: Entry, uri: str | None = None) -> None:
         self.uri, self._owner, self._folder = uri or tracking_uri(), owner, folder
         self._experiment = ""
+        self._view: list[tuple[str, str]] = []  # The columns that were saved last.
         self._client: MlflowClient | None = None
         self._waiting = {PARENT: parent}
         self._parent, self._error = parent, ""
@@ -92,7 +95,7 @@ class Tracker:
         self._thread.join()
         if self._error:
             return redact(f"{self.uri} is not up to date: {self._error}")
-        page = RUNS_PAGE.format(self._experiment)
+        page = runs_page(self._experiment, self._parent_id if self._view else None)
         if is_server(self.uri):
             return redact(self.uri).rstrip("/") + page
         return f"run `grlora ui` here, and open http://127.0.0.1:5000{page}"
@@ -136,6 +139,7 @@ class Tracker:
         family = [parent, *(run for run in runs if run.data.tags.get("mlflow.parentRunId") == self._parent_id)]
         self._runs = {(run.data.tags["grlora.key"], run.data.tags.get("grlora.identity", "")): run for run in family}
         self._logged = {run.info.run_id: _Logged.of(run) for run in family}
+        self._with_data = {run.info.run_id for run in family if run.inputs and run.inputs.dataset_inputs}
         return client
 
     def _create(self, client: MlflowClient, key: str, entry: Entry) -> Run:
@@ -156,6 +160,12 @@ class Tracker:
         client = self._client = self._client or self._connect()
         found = self._run(client, key, entry)
         run, known = found.info, found.data.params  # MLflow refuses a param that an earlier release spelt otherwise.
+        if entry.data_set and run.run_id not in self._with_data:  # Earlier releases logged none.
+            client.log_inputs(run.run_id, [DatasetInput(entry.data_set, [])])
+            self._with_data.add(run.run_id)
+        if entry.columns and entry.columns != self._view:
+            save_view(client, self._experiment, run.run_id, entry.columns)
+            self._view = entry.columns
         last_step = max((step for _, step, _ in entry.steps), default=0)
         logged, state = self._logged.get(run.run_id, _Logged()), _Logged(last_step, entry.status, entry.name)
         if logged == state and key != PARENT and entry.status != "failed":  # It may have failed anew.

@@ -52,7 +52,7 @@ def is_server(uri: str) -> bool:
     return uri.startswith(("http://", "https://"))
 
 
-def _sqlite_file(uri: str) -> Path | None:
+def sqlite_file(uri: str) -> Path | None:
     url = make_url(uri) if uri.startswith("sqlite:///") else None
     return Path(url.database) if url and url.database and not url.query else None
 
@@ -95,7 +95,7 @@ def _local_folder(location: str) -> Path | None:
 
 def connect(uri: str) -> tuple[MlflowClient, Experiment]:
     """A client and our experiment. The store and the experiment are created if need be."""
-    name, file = experiment_name(uri), _sqlite_file(uri)
+    name, file = experiment_name(uri), sqlite_file(uri)
     if file and not file.exists():
         _create_tables(file)
     elif file and uri == _default_uri() and file.stat().st_size:
@@ -155,7 +155,7 @@ def check_store(uri: str) -> str | None:
             return redact(f"MLflow does not answer at {uri}. The runs will be written when it does.")
         fix = (
             "Move the file aside for a new one"
-            if _sqlite_file(uri)
+            if sqlite_file(uri)
             else "Check MLFLOW_TRACKING_URI and your credentials"
         )
         raise InputError(f"Cannot use MLflow at {uri} ({explain(error)}). {fix}.") from None
@@ -163,15 +163,15 @@ def check_store(uri: str) -> str | None:
 
 
 @contextmanager
-def run_artifacts(run_id: str, names: list[str]) -> Iterator[Folder]:
-    """A temporary copy of some of a run's artifacts."""
+def run_artifacts(run_id: str, names: list[str], optional: list[str]) -> Iterator[Folder]:
+    """A temporary copy of some of a run's artifacts, and of those of the `optional` ones that it has."""
     uri = tracking_uri()
-    if (file := _sqlite_file(uri)) and not file.exists():
+    if (file := sqlite_file(uri)) and not file.exists():
         raise InputError(f"There is no MLflow store at {uri}. Run this beside mlflow.db, or set MLFLOW_TRACKING_URI.")
     with tempfile.TemporaryDirectory(prefix="grlora-") as copy:
         try:
             client = MlflowClient(uri)
-            for name in names:
+            for name in (*names, *(each.path for each in client.list_artifacts(run_id) if each.path in optional)):
                 client.download_artifacts(run_id, name, copy)
         except (MlflowException, OSError) as error:
             raise InputError(redact(f"MLflow run {run_id} at {uri} is not a study's parent run: {error}")) from None
