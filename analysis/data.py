@@ -193,8 +193,14 @@ class Study:
         return max((setting for setting in done if setting.spread("val_last").n), key=_standing, default=None)
 
     def axis_title(self, key: str, variant: str) -> str:
+        """A variant that only names the data needs no mention, since the stream's name says as much."""
+
+        def is_data(name: str) -> bool:
+            own = self.definition["variants"].get(name, {}).keys()
+            return own <= {*STREAM_KEYS} - {*self.varied(name)}
+
         is_shared = sum(key in self.varied(name) for name in self.description["variants"]) > 1
-        return f"{key} ({variant})" if is_shared else key
+        return f"{key} ({variant})" if is_shared and not is_data(variant) else key
 
     @cached_property
     def axes(self) -> list[Axis]:

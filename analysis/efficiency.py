@@ -33,13 +33,14 @@ COSTS = {
     "Peak memory (MB)": ("peak_memory_bytes", 1e6),
 }
 # These are counted. A front of measured times would reward whichever run had the machine to itself.
-FRONTS = {"GMACs a prediction": "MACs", "Trainable (M)": "parameters", "Stored (MB)": "storage"}
+FRONTS = {"GMACs a prediction": "MACs", "Trainable (M)": "trainable", "Stored (MB)": "stored"}
 NOTE = (
     "MACs follow the GR-LoRA paper: linear layers, convolutions and layer norms, without the attention products. "
     "Backbone is the unchanged network; a pass adds the module and computes the last block for the class token alone. "
     "Training is all but evaluation, and counts in full for each setting that shares it. "
     "Latency is for each image in a batch. Stored leaves out the pre-trained weights, and counts a replay buffer. "
-    "Pareto names the costs for which no other setting is both as cheap and as accurate. It describes the means, and "
+    "Pareto names the costs, of MACs, trainable and stored, for which "
+    " no other setting is both as cheap and as accurate. It describes the means, and "
     "is no verdict."
 )
 
@@ -86,14 +87,16 @@ def _pareto_chart(study: Study, by_stream: list[list[Setting]]) -> Chart:
 
 def _block(study: Study, settings: list[Setting]) -> list[list[Any]]:
     fronts = {short: _points(settings, name) for name, short in FRONTS.items() if len(settings) > 1}
-    return [
-        [
+
+    def line(place: int, setting: Setting) -> list[Any]:
+        on_front = [short for short, points in fronts.items() if points[place][2]]
+        return [
             *(study.data_cell(setting["stream"]), setting["label"], setting.spread("test_last")),
             *(cost(setting.done, name).mean for name in COSTS),
-            ", ".join(short for short, points in fronts.items() if points[place][2]),
+            "all" if len(on_front) == len(FRONTS) else ", ".join(on_front),
         ]
-        for place, setting in enumerate(settings)
-    ]
+
+    return [line(*each) for each in enumerate(settings)]
 
 
 def efficiency(study: Study) -> Section:

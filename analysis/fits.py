@@ -21,7 +21,7 @@ class PowerLaw(NamedTuple):
 
     @property
     def exponent(self) -> Interval:
-        return Interval(self.slope, self.slope - self.slope_margin, self.slope + self.slope_margin)
+        return Interval(self.slope, self.slope - self.slope_margin, self.slope + self.slope_margin, "+.3f")
 
     @property
     def doubling(self) -> Interval:

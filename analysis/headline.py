@@ -62,11 +62,24 @@ def _power(open_: list[tuple[Setting, Difference]], is_named: bool = True) -> st
         return ""
     reach = statistics.median(each.detectable for _, each in open_)
     setting, nearest = min(open_, key=lambda pair: pair[1].seeds_needed)
-    missed = f"A true difference under about {reach:.1f} points could have been missed"
+    size = f"A true difference under about {reach:.1f} points" if reach < 100 else "With so few seeds, any difference"
     if math.isinf(nearest.seeds_needed):
-        return f"{missed}; the gaps seen here would take over {MOST_SEEDS} seeds to settle."
-    whose = f" of {_name(setting)}" * is_named
-    return f"{missed}; about {nearest.seeds_needed:.0f} seeds would settle the {nearest.delta:+.1f}{whose}."
+        return f"{size} could have been missed; the gaps seen here would take over {MOST_SEEDS} seeds to settle."
+    gap = f"the gap to {_name(setting)} ({nearest.delta:+.1f})" if is_named else "this one"
+    return f"{size} could have been missed; about {nearest.seeds_needed:.0f} seeds would settle {gap}."
+
+
+def _power_over(groups: list[Group]) -> str:
+    """One sentence for several streams."""
+    unclear = filter(None, (_with(group, WITHIN_NOISE) for group in groups))
+    reaches = sorted(min(statistics.median(each.detectable for _, each in open_), 100) for open_ in unclear)
+    if len(groups) < 2 or not reaches:
+        return ""
+    size = " to ".join(dict.fromkeys(f"{reach:.1f}" for reach in (reaches[0], reaches[-1])))
+    return (
+        f"True differences under about {size} points could have been missed; "
+        "the table of differences gives the seeds that would settle each."
+    )
 
 
 def _sampling(study: Study, reference: Setting, pairs: list[tuple[Setting, Difference]]) -> str:
@@ -88,7 +101,7 @@ def _opening(study: Study, setting: Setting, condition: str, clause: str) -> str
     return f"{place}: {sentence}" if place else sentence
 
 
-def _comparison(study: Study, group: Group, condition: str) -> str:
+def _comparison(study: Study, group: Group, condition: str, is_alone: bool) -> str:
     if not group.contrast.count:
         only = group.settings[0]
         return _opening(study, only, condition, f"the only setting, {_name(only)}, has {_accuracy(only)}.")
@@ -96,7 +109,7 @@ def _comparison(study: Study, group: Group, condition: str) -> str:
         _opening(study, group.reference, condition, _conclusion(group)),
         _best(study, group),
         _sampling(study, group.reference, group.differences()),
-        _power(_with(group, WITHIN_NOISE)),
+        _power(_with(group, WITHIN_NOISE)) if is_alone else "",
         fixed_rate_remark(study, group.settings),
     ]
     return " ".join(filter(None, sentences))
@@ -140,9 +153,8 @@ def headline(study: Study) -> str:
         lines = [_search(study, group) for group in found.groups]
     else:
         condition = f"with {joined(study.retuned)} tuned for each setting" if study.retuned else ""
-        lines = [
-            _comparison(study, group, "after a search for each" if study.is_adaptive else condition) for group in groups
-        ]
+        condition = "after a search for each" if study.is_adaptive else condition
+        lines = [*(_comparison(study, group, condition, len(groups) == 1) for group in groups), _power_over(groups)]
     if not any(lines):
         is_searching = finished(study.searched) and not study.done_by_stream
         lines = ["Nothing has been confirmed on fresh seeds yet." if is_searching else _uncompared(study)]

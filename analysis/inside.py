@@ -14,7 +14,7 @@ from grlora_analysis.table import Pictured, Table
 from grlora_analysis.words import counted, quoted
 
 MOST_STREAMS = 6
-MOST_MISTAKES = 12
+MOST_MISTAKES = 10
 MOST_BARS = 20
 THUMBNAIL = 96
 
@@ -73,7 +73,7 @@ def _classes_chart(views: list[View], classes: list[pd.DataFrame]) -> Chart:
         worst = own["accuracy"][:MOST_BARS]
         plot.barh(range(len(worst)), worst)
         plot.set_yticks(range(len(worst)), [name[:28] for name in worst.index])
-        plot.set(xlabel="Test accuracy (%)", xlim=(0, 100), ylim=(bars - 0.4, -0.6))
+        plot.set(xlabel="Test accuracy (%)", xlim=(0, 100), ylabel="Class", ylim=(len(worst) - 0.4, -0.6))
         title_panel(plot, view.place)
     which = f"the {MOST_BARS} worst classes" if max(map(len, classes)) > MOST_BARS else "each class"
     return chart("classes", f"Test accuracy of {which}", figure)
@@ -141,7 +141,7 @@ def _mistakes_table(study: Study, views: list[View]) -> Table:
 
     header = ["Data", "Image", "Class", "Predicted", "Confidence (%)", "Task", "Predicted task", "Module", "Row"]
     note = "Each image is listed once." + " To see the pictures, run grlora report with --images." * (not study.images)
-    return Table.of_blocks("mistakes", "The most confident mistakes", header, map(block, views), labels=4, note=note)
+    return Table.of_blocks("mistakes", "The most confident mistakes", header, map(block, views), labels=4, note=note, is_folded=len(views) > 2 and not study.images)
 
 
 def inside(study: Study) -> Section:

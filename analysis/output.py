@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from grlora.config.text import short_hash
 from grlora.store.folder import Folder
@@ -48,7 +49,7 @@ class Chart(NamedTuple):
 def panels(count: int = 1, across: int = 3, width: float = 3.6, height: float = 2.8) -> tuple[Figure, list[Axes]]:
     across = min(across, count)
     down = math.ceil(count / across)
-    figure = Figure(figsize=(width * across, height * down), layout="constrained")
+    figure = Figure(figsize=(width * across, height * down), layout=ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.08))
     return figure, [figure.add_subplot(down, across, index + 1) for index in range(count)]
 
 
@@ -60,9 +61,9 @@ def share_scale(plots: Sequence[Axes]) -> None:
     """Give panels of percentages one scale, which ends where percentages do."""
     limits = [plot.get_ylim() for plot in plots if plot.has_data()] or [(0, 100)]
     low, high = min(low for low, _ in limits), max(high for _, high in limits)
-    room = (min(high, 100) - max(low, 0)) / 50  # For a marker that lies on the limit.
+    room = (min(high, 100) - max(low, 0)) / 40  # For a marker that lies on the limit.
     for plot in plots:
-        plot.set_ylim(max(low, -room), min(high, 100 + room))
+        plot.set_ylim(max(low, 0) - room, min(high, 100) + room)
 
 
 def line_style(index: int) -> dict[str, Any]:
@@ -102,7 +103,8 @@ def heat_maps(
     longest = max(len(str(name)) for _, grid in grids for name in grid.index)
     width = 1.6 + 0.07 * min(longest, 40) + 0.42 * np.clip(max(grid.shape[1] for _, grid in grids), 5, 12)
     height = 1.3 + 0.26 * np.clip(max(len(grid) for _, grid in grids), 6, 24)
-    figure, plots = panels(len(grids), 2 if width > 4.6 or len(grids) == 4 else 3, float(width), float(height))
+    across_panels = 2 if width > 4.6 or len(grids) == 4 else 3
+    figure, plots = panels(len(grids), across_panels, float(width), float(height))
     for (title, grid), plot in zip(grids, plots, strict=True):
         values = grid.to_numpy(float)
         plot.imshow(values, norm=colours.norm, cmap=colours.cmap, aspect="auto", interpolation="none")
@@ -116,7 +118,7 @@ def heat_maps(
         plot.set_yticks(range(0, len(grid), step), [str(name)[:60] for name in grid.index[::step]])
         plot.set(xlabel=across, ylabel=down)
         title_panel(plot, title)
-    figure.colorbar(colours, ax=plots, label=unit)
+    figure.colorbar(colours, ax=plots, label=unit, aspect=20 * math.ceil(len(grids) / across_panels))
     return figure, plots
 
 

@@ -30,10 +30,10 @@ METRICS_NOTE = (
 )
 DIFFERENCES_NOTE = (
     "p is corrected in the same way. Detectable is the true difference that this study would find four times in five, "
-    "and seeds to settle is how many would make the Δ seen here detectable."
+    "and seeds to settle is how many would make the Δ seen here detectable. Both are rough with few seeds."
 )
 SAMPLING_NOTE = (
-    " Test set ± is how far Δ could move (95%) on other test images of the same classes. More seeds do not shrink it, "
+    " Test set ± is how far Δ could move (95%) on other test images of the same classes. More seeds cannot remove it, "
     "and the verdict leaves it out."
 )
 
@@ -88,7 +88,7 @@ def differences_table(study: Study) -> Table:
         needed = each.seeds_needed
         return [
             *(study.data_cell(setting["stream"]), setting["label"], group.reference["label"]),
-            *(each.interval, each.p, each.verdict, each.detectable),
+            *(each.interval, each.p, each.verdict, "over 100" if each.detectable > 100 else each.detectable),
             None if math.isnan(needed) else f"over {MOST_SEEDS}" if math.isinf(needed) else int(needed),
             predictions_of(study).margin(setting, group.reference),
         ]

@@ -15,7 +15,7 @@ from grlora.config.stream import STREAM_KEYS
 from grlora_analysis.data import Run, Study, finished, grouped, measured, settings_of
 from grlora_analysis.efficiency import cost, run_cost
 from grlora_analysis.fits import PowerLaw, fit_power_law, held_out
-from grlora_analysis.output import Chart, Section, chart, legend_below, line_style, panels, writer
+from grlora_analysis.output import MOST_PANELS, Chart, Section, title_panel, chart, legend_below, line_style, panels, writer
 from grlora_analysis.stats import spread
 from grlora_analysis.streams import stream_names
 from grlora_analysis.table import Table
@@ -47,7 +47,8 @@ class Series:
 
     key: str
     title: str  # The key, with the variant if others vary it too.
-    name: str  # What tells it from the key's other series.
+    place: str  # Its stream apart from the key, and below its setting. Each is empty if the key has no other.
+    label: str
     levels: dict[str, list[Run]]
 
     def size(self, run: Run) -> float:
@@ -71,17 +72,16 @@ class Series:
 
 
 def _series(study: Study) -> Iterator[Series]:
-    for variant, runs in grouped([] if study.is_adaptive else finished(study.reported), lambda r: r["variant"]).items():
-        for key in (key for key in study.varied(variant) if key in SIZES):
-            left_out = (*STREAM_KEYS, key)
-            apart = grouped(runs, lambda run: (run["stream"].without(key), study.label(run, left_out)))  # noqa: B023
-            streams = stream_names(stream for stream, _ in apart)
-            has_labels = len({label for _, label in apart}) > 1
-            for (stream, label), own in apart.items():
-                levels = study.by_level(key, (run for setting in settings_of(own) for run in setting.runs))
-                name = ": ".join(filter(None, (streams[stream] * (len(streams) > 1), label * has_labels)))
-                if len(levels) > 1:
-                    yield Series(key, study.axis_title(key, variant), name, levels)
+    for key in SIZES if not study.is_adaptive else ():
+        runs = (run for run in finished(study.reported) if key in study.varied(run["variant"]))
+        left_out = (*STREAM_KEYS, key)
+        apart = grouped(runs, lambda r: (r["variant"], r["stream"].without(key), study.label(r, left_out)))  # noqa: B023
+        streams, labels = stream_names(stream for _, stream, _ in apart), {label for *_, label in apart}
+        for (variant, stream, label), own in apart.items():
+            levels = study.by_level(key, (run for setting in settings_of(own) for run in setting.runs))
+            if len(levels) > 1:
+                place = streams[stream] * (len(streams) > 1)
+                yield Series(key, study.axis_title(key, variant), place, label * (len(labels) > 1), levels)
 
 
 def _speed_ups(series: Series) -> dict[str, tuple[float, float]]:
@@ -96,7 +96,7 @@ def _table(same: list[Series]) -> Table:
     def block(series: Series) -> list[list[Any]]:
         parallel = _speed_ups(series) if series.key == "workers" else {}
         return [
-            [series.name, level, cost(runs, "Backbone GMACs").mean if series.key == "model.name" else None]
+            [series.place, series.label, level, cost(runs, "Backbone GMACs").mean if series.key == "model.name" else None]
             + [measured(runs, "test_last")]
             + [spread(map(MEASURES[name], runs)).mean for name in costs]
             + [*parallel.get(level, (None, None))]
@@ -104,26 +104,26 @@ def _table(same: list[Series]) -> Table:
         ]
 
     key, title, costs = same[0].key, same[0].title, [name for name in MEASURES if name != ERROR]
-    header = ["Setting", key, "Backbone GMACs", "Test last", *costs, "Speed-up", "Efficiency (%)"]
+    header = ["Data", "Setting", key, "Backbone GMACs", "Test last", *costs, "Speed-up", "Efficiency (%)"]
     note = "Speed-up is of training and evaluation together, without start-up. Memory is one worker's."
     note *= key == "workers"
-    return Table.of_blocks(f"scaling-{title}", f"Scaling with {title}", header, map(block, same), labels=2, note=note)
+    return Table.of_blocks(f"scaling-{title}", f"Scaling with {title}", header, map(block, same), labels=3, note=note)
 
 
 def _fits_table(study: Study, every: list[Series]) -> Table:
     def line(series: Series, measure: str, law: PowerLaw) -> list[Any]:
         predicted, found = held_out(*series.points(measure)) or (math.nan, math.nan)
         miss = 100 * (predicted / found - 1)
-        return [series.title, series.name, measure, law.exponent, law.doubling, predicted, found, miss]
+        return [series.key, series.place, series.label, measure, law.exponent, law.doubling, predicted, found, miss]
 
-    header = ["Size", "Setting", "Figure", "Exponent", "Factor for a doubling", "Predicted", "Measured", "Miss (%)"]
+    header = ["Size", "Data", "Setting", "Figure", "Exponent", "Factor for a doubling", "Predicted", "Measured", "Miss (%)"]
     note = (
         "Each figure is fitted as a constant for each seed times size to the exponent, with a 95% interval of its own. "
-        "The last three columns test the law: it is fitted again without the largest size, and predicts that one. "
-        "They need three sizes. A backbone's size is its MACs. An error of zero cannot be fitted."
+        "With three sizes or more, the law is tested: fitted again without the largest, it predicts that one. "
+        "A backbone's size is its MACs. An error of zero cannot be fitted."
     ) + " Runs may have shared the machine, so their times are rough." * (not study.definition["timed"])
     blocks = ([line(series, *each) for each in series.laws.items()] for series in every)
-    return Table.of_blocks("scaling-fits", "Power laws", header, blocks, labels=3, note=note)
+    return Table.of_blocks("scaling-fits", "Power laws", header, blocks, labels=4, note=note, is_folded=len(every) > MOST_SENTENCES)
 
 
 def _draw(plot: Axes, series: Series, measure: str, style: dict[str, Any]) -> Any:
@@ -137,38 +137,40 @@ def _draw(plot: Axes, series: Series, measure: str, style: dict[str, Any]) -> An
     return handle
 
 
-def _chart(by_key: list[list[Series]]) -> Chart:
-    figure, plots = panels(len(MEASURES) * len(by_key), len(MEASURES), 2.7, 2.3)
-    names, handles = list(dict.fromkeys(series.name for same in by_key for series in same))[:MOST_LINES], {}
+def _log_scale(plot: Axes, low: float, high: float) -> None:
+    """With plain numbers, and enough of them."""
+    steps = (1,) if high / low > 300 else (1, 2, 5) if high / low > 5 else (1, 1.5, 2, 3, 5, 7)
+    plot.set(yscale="log", ylim=(low, high))
+    plot.yaxis.set_major_locator(LogLocator(subs=steps))
+    plot.yaxis.set_major_formatter("{x:g}")
+    plot.yaxis.set_minor_locator(NullLocator())
+
+
+def _chart(every: list[Series]) -> Chart:
+    """A row of panels for each key and stream, and a column, on one scale, for each measure."""
+    rows = list(grouped(every, lambda series: (series.key, series.place)).values())[:MOST_PANELS]
+    figure, plots = panels(len(MEASURES) * len(rows), len(MEASURES), 2.7, 2.3)
+    labels, handles = list(dict.fromkeys(series.label for series in every))[:MOST_LINES], {}
     for column, measure in enumerate(MEASURES):
-        figures = np.concatenate([series.points(measure)[2] for same in by_key for series in same])
-        is_log = bool((figures > 0).all())
-        for same, plot in zip(by_key, plots[column :: len(MEASURES)], strict=True):
-            for series in (series for series in same if series.name in names):
-                handles[series.name] = _draw(plot, series, measure, line_style(names.index(series.name)))
+        figures = np.concatenate([series.points(measure)[2] for series in every])
+        for same, plot in zip(rows, plots[column :: len(MEASURES)], strict=True):
+            for series in (series for series in same if series.label in labels):
+                handles[series.label] = _draw(plot, series, measure, line_style(labels.index(series.label)))
             sizes = sorted({float(f"{size:.3g}") for series in same for size in series.points(measure)[0]})
             plot.set(xscale="log", xlabel=SIZES[same[0].key][1], ylabel=measure)
             plot.set_xticks(sizes, [f"{size:g}" for size in sizes])
             plot.xaxis.set_minor_locator(NullLocator())
-            if is_log:
-                low, high = figures.min() / 1.4, min(1.4 * figures.max(), 100 if measure == ERROR else np.inf)
-                plot.set(yscale="log", ylim=(low, high))
-                plot.yaxis.set_major_locator(
-                    LogLocator(
-                        subs=(1, 2, 5) if 5 < high / low < 300 else (1,) if high / low > 5 else (1, 1.5, 2, 3, 5, 7)
-                    )
-                )
-                plot.yaxis.set_major_formatter("{x:g}")
-                plot.yaxis.set_minor_locator(NullLocator())
-    if named := {name: handle for name, handle in handles.items() if name}:
+            title_panel(plot, same[0].place)
+            if (figures > 0).all():
+                _log_scale(plot, figures.min() / 1.4, min(1.4 * figures.max(), 100 if measure == ERROR else np.inf))
+    if named := {label: handle for label, handle in handles.items() if label}:
         legend_below(figure, named)
-    return chart(
-        "scaling", "Error, time and memory against size: each run, and each power law with its 95% band", figure
-    )
+    return chart("scaling", "Error, time and memory against size: each run, and each power law's 95% band", figure)
 
 
 def _trend(series: Series) -> str:
-    whose = f"{series.name}: " if series.name else ""
+    whose = " on ".join(filter(None, (series.label, series.place)))
+    whose += ": " * bool(whose)
     if series.key == "workers":
         speed_ups = _speed_ups(series)
         fewest, most = min(speed_ups, key=int), max(speed_ups, key=int)
@@ -186,7 +188,7 @@ def scaling(study: Study) -> Section:
     trends = list(filter(None, map(_trend, every)))
     if len(trends) > MOST_SENTENCES:
         trends[MOST_SENTENCES - 1 :] = [f"The table of power laws has the other {len(trends) - MOST_SENTENCES + 1}."]
-    drawn = [same for same in by_key if any(len(series.points(ERROR)[0]) for series in same)]
+    drawn = [series for series in every if len(series.points(ERROR)[0])]
     tables = [*map(_table, by_key), _fits_table(study, every)]
     return Section("Scaling", tables, [_chart(drawn)] if drawn else [], "\n".join(trends))
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from grlora.comparison import compare, count_comparisons
 from grlora_analysis.data import Axis, Setting, Study, finished, grouped, measured
-from grlora_analysis.references import CHOSEN, DEFAULT, PICKED, choose_reference, wish_of
+from grlora_analysis.references import BEST, CHOSEN, DEFAULT, PICKED, choose_reference, wish_of
 from grlora_analysis.stats import Interval
 from grlora_analysis.streams import Stream
 from grlora_analysis.words import counted
@@ -32,7 +32,8 @@ class Difference(NamedTuple):
 
     @property
     def interval(self) -> Interval:
-        return Interval(self.delta, self.low, self.high)
+        """No two percentages differ by more than 100."""
+        return Interval(self.delta, max(self.low, -100), min(self.high, 100))
 
 
 @dataclass(eq=False)
@@ -137,7 +138,7 @@ def _axis_contrast(study: Study, axis: Axis, group: Group) -> Contrast | None:
         return None
     values = [(level, seed, mean, None) for level, seeds in means.items() for seed, mean in seeds.items()]
     wanted = _level_of(axis, group.reference) if group.contrast.why == CHOSEN else None
-    for level, why in ((wanted, CHOSEN), (axis.default if wish_of(study).names != ["best"] else None, DEFAULT)):
+    for level, why in ((wanted, CHOSEN), (axis.default if wish_of(study).names != [BEST] else None, DEFAULT)):
         if level in means:
             return Contrast(list(values), set(means), level, why)
     scores = {level: measured(axis.levels[level], "val_last") for level in means}

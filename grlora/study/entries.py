@@ -9,6 +9,7 @@ from grlora.study.record import Record
 from grlora.study.rows import Row
 from grlora.tracking import Entry
 from grlora.tracking.entries import run_entry
+from grlora.tracking.views import NOTE, description
 
 
 def row_entry(record: Record, row: Row, status: str) -> Entry:
@@ -20,16 +21,17 @@ def row_entry(record: Record, row: Row, status: str) -> Entry:
 def _columns(record: Record) -> list[tuple[str, str]]:
     """The varied keys and the accuracies. A key that is no param, such as a path, is a tag."""
     keys = [("tags" if key in (*LOCATING, WORKERS) else "params", key) for key in record.keys]
+    keys = [column for column in keys if column[1] not in ("data.source", "data.path")]  # Dataset shows these.
     roles = [("tags", "role")] if any(row.role for row in record.rows) else []
     accuracies = [("metrics", name) for name in ("val_last", "test_last", "test_average")]
-    return [("attributes", "Dataset"), *accuracies, ("params", "seed"), *roles, *keys]
+    return [*accuracies, *keys, ("params", "seed"), *roles, ("attributes", "Dataset")]
 
 
 def study_entry(record: Record, status: str, answer: str = "") -> Entry:
     definition = record.definition
     tags = {"folder": str(record.folder), "preset": definition.preset, "search": definition.search}
-    tags["mlflow.note.content"] = "\n\n".join(filter(None, (definition.question, *answer.splitlines())))
+    tags[NOTE] = description(definition.question, *answer.splitlines())
     name, model = f"{definition.name} on {definition.preset}", record.folder / "model" if answer else None
     # Until the study has written its report again, the one in the folder may hold pictures from `report --images`.
     files = [file for file in published_files(record.folder) if answer or file != "report.html"]
-    return Entry(name, status, tags=tags, files=(record.folder, files), model=model, columns=_columns(record))
+    return Entry(name, status, tags=tags, files=(record.folder, files), model=model, columns=_columns(record), conclusion=answer)

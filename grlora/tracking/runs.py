@@ -14,7 +14,7 @@ from grlora.config.text import setting_text
 from grlora.errors import explain, redact
 from grlora.store.folder import Folder
 from grlora.tracking.store import connect, is_passing, is_server, tracking_uri
-from grlora.tracking.views import runs_page, save_view
+from grlora.tracking.views import describe_experiment, runs_page, save_view
 
 PARENT = "parent"
 RETRY_SECONDS = 5
@@ -38,6 +38,7 @@ class Entry:
     identity: str = ""  # Copies of a study can give one row number to different rows.
     data_set: Dataset | None = None
     columns: list[tuple[str, str]] = field(default_factory=list)  # Of a study's view of its runs.
+    conclusion: str = ""  # A study's.
 
 
 class _Logged(NamedTuple):
@@ -164,8 +165,10 @@ class Tracker:
             client.log_inputs(run.run_id, [DatasetInput(entry.data_set, [])])
             self._with_data.add(run.run_id)
         if entry.columns and entry.columns != self._view:
-            save_view(client, self._experiment, run.run_id, entry.columns)
+            save_view(client, self._experiment, run, entry.columns)
             self._view = entry.columns
+        if entry.conclusion:
+            describe_experiment(client, self._experiment, entry.name, entry.conclusion.splitlines())
         last_step = max((step for _, step, _ in entry.steps), default=0)
         logged, state = self._logged.get(run.run_id, _Logged()), _Logged(last_step, entry.status, entry.name)
         if logged == state and key != PARENT and entry.status != "failed":  # It may have failed anew.

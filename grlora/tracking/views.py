@@ -1,31 +1,56 @@
 """The screen that a study's link opens: a saved view of MLflow's table of runs."""
 
+import html
 import json
+import re
 from contextlib import suppress
 
 from mlflow import MlflowClient
+from mlflow.entities import RunInfo
 
 from grlora.tracking.store import experiment_name, sqlite_file, tracking_uri
 
 LATEST = "grlora.latest_view"  # An experiment's tag.
-MOST_COLUMNS = 40  # MLflow allows a tag 5,000 characters.
+NOTE, OPENING = "mlflow.note.content", "Latest study: "
+MOST_COLUMNS, MOST_CHARACTERS = 24, 5000  # Older servers allow a tag no more characters.
 
 
 def runs_page(experiment: str, view: str | None = None) -> str:
     return f"/#/experiments/{experiment}/runs?workflowType=machine_learning" + f"&viewStateShareKey={view}" * bool(view)
 
 
-def save_view(client: MlflowClient, experiment: str, parent: str, columns: list[tuple[str, str]]) -> None:
+def _column_id(kind: str, name: str) -> str:
+    """What MLflow's table calls a column, when it orders and sizes it."""
+    return f"{kind}.`{name}`" if kind == "attributes" else f"$$${kind.removesuffix('s')}$$$-{name}"
+
+
+def save_view(client: MlflowClient, experiment: str, parent: RunInfo, columns: list[tuple[str, str]]) -> None:
     """The view has its parent run's id as its key. `columns` are pairs such as ("params", "lora.rank")."""
-    names = [f"{kind}.`{name}`" for kind, name in columns[:MOST_COLUMNS]]
+    columns = columns[:MOST_COLUMNS]
+    widths = {_column_id(kind, name): max(95, 40 + 8 * len(name)) for kind, name in columns}
     state = {
-        "searchFilter": f"tags.`mlflow.parentRunId` = '{parent}'",
+        "searchFilter": f"tags.`mlflow.parentRunId` = '{parent.run_id}'",
         "orderByKey": "metrics.`val_last`",
         "orderByAsc": False,
-        "selectedColumns": names,
+        "selectedColumns": [f"{kind}.`{name}`" for kind, name in columns],
+        "columnOrder": list(widths),
+        "columnWidths": widths | {_column_id("attributes", "Dataset"): 190},
     }
-    client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{parent}", json.dumps(state))
-    client.set_experiment_tag(experiment, LATEST, parent)
+    view = {"name": parent.run_name, "createdAt": parent.start_time, "state": json.dumps(state)}
+    client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{parent.run_id}", json.dumps(view))
+    client.set_experiment_tag(experiment, LATEST, parent.run_id)
+
+
+def description(*paragraphs: str) -> str:
+    """Plain text as the Markdown that MLflow renders."""
+    escaped = (re.sub(r"[\\*`|~]|\](?=\()|(?<![^\W_])_|^[#+-]", r"\\\g<0>", html.escape(each, False)) for each in paragraphs)
+    return "\n\n".join(filter(None, escaped))[:MOST_CHARACTERS]
+
+
+def describe_experiment(client: MlflowClient, experiment: str, study: str, conclusion: list[str]) -> None:
+    """MLflow shows this above the runs. A description that a user wrote is left alone."""
+    if (client.get_experiment(experiment).tags.get(NOTE) or OPENING).startswith(OPENING):
+        client.set_experiment_tag(experiment, NOTE, description(f"{OPENING}{study}. {conclusion[0]}", *conclusion[1:]))
 
 
 def latest_view() -> str | None:
