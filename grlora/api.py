@@ -111,7 +111,9 @@ def run_study(
     preset: str | None = None,
     set: Mapping[str, Any] | None = None,
     space: Mapping[str, Any] | None = None,
+    retune: Mapping[str, Any] | None = None,
     seeds: Sequence[int] | None = None,
+    fresh_seeds: Sequence[int] | None = None,
     trials: int | None = None,
     hours: float | None = None,
     workers: int = 1,
@@ -129,15 +131,17 @@ def run_study(
     Args:
         study: A built-in study's name, a study file, a dict with a study file's content, or a stored study's folder.
         output: A folder or an `s3://` URI. The default is in `runs/`.
-        preset: Replaces the study's own, as do `seeds`, `trials` and `hours`.
+        preset: Replaces the study's own, as do `seeds`, `fresh_seeds`, `trials` and `hours`.
         set: Settings to fix, by their dotted keys.
         space: Settings to vary, each with a list of values or a range.
+        retune: The same for settings to tune again at every point of the grid.
         max_concurrent: The most trainings at a time. The other arguments are as for `train`.
 
     Raises:
         InputError: If the study, a file or the output cannot be used.
     """
-    options = {"preset": preset, "seeds": seeds, "trials": trials, "hours": hours}
+    options: dict[str, Any] = {"preset": preset, "retune": retune, "trials": trials, "hours": hours}
+    options |= {"seeds": seeds, "fresh_seeds": fresh_seeds}
     given = {key: value for key, value in options.items() if value is not None}
     placement = Placement(workers, gpus_per_worker, max_concurrent, address or _own_ray_address(), threads)
     arguments = [study, given, flatten(_plain(set or {})), space or {}, output]

@@ -8,7 +8,8 @@ when:
     # A trial drops the keys that it does not read: the gain belongs to drs, and ζ and β to irgp.
     space:
       lora.rank: {low: 2, high: 32, log: true}
-      train.lr: {low: 3.0e-4, high: 6.0e-3, log: true}
+      train.lr: {low: 5.0e-4, high: 2.0e-2, log: true}
+      train.head_lr: {low: 2.0e-3, high: 0.1, log: true}
       projector.kind: [drs, gpm, irgp]
       projector.epsilon: {low: 0.9, high: 0.999}
       projector.gain: {low: 0.03, high: 1, log: true}

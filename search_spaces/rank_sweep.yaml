@@ -1,7 +1,15 @@
 question: How does accuracy depend on the LoRA rank?
 space:
   lora.rank: [1, 5, 10, 20] # The paper tries 5, 10 and 20.
-seeds: [1993, 1996, 1997]
+# The rank moves the best learning rate, so at any one rate the sweep would mostly measure that.
+retune:
+  train.lr: {low: 1.0e-3, high: 1.6e-2, log: true}
+seeds: [1993] # The rate is chosen on this one, and three fresh ones are reported.
 when:
   quick:
-    seeds: [1993, 1996]
+    retune:
+      train.lr: {low: 2.0e-3, high: 5.4e-2, log: true}
+    trials: 4
+    confirm: {defaults: false}
+  untuned: # With --set train.lr=RATE.
+    seeds: [1993, 1996, 1997]

@@ -48,8 +48,12 @@ def study(
     space: Annotated[
         list[str] | None, Option(metavar="KEY=VALUES", help="Vary a setting: lora.rank=[1,5]. Repeatable.")
     ] = None,
-    seeds: Annotated[str | None, Option(metavar="A,B", help="The seeds to run.")] = None,
-    trials: Annotated[int | None, Option(metavar="N", help="A search's budget, in trainings.")] = None,
+    retune: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUES", help="Tune a setting again at every point. Repeatable.")
+    ] = None,
+    seeds: Annotated[str | None, Option(metavar="A,B", help="The seeds to run, or to tune on.")] = None,
+    fresh_seeds: Annotated[str | None, Option(metavar="A,B", help="The seeds that a tuned study reports.")] = None,
+    trials: Annotated[int | None, Option(metavar="N", help="The trainings of a search, or of each point.")] = None,
     hours: Annotated[float | None, Option(metavar="H", help="A search's budget, in hours.")] = None,
     output: Output = None,
     workers: Workers = 1,
@@ -63,8 +67,14 @@ def study(
     from grlora.config.files import parse_assignments, parse_axes
 
     settings, varied = parse_assignments(assignments or []), parse_axes(space or [])
-    listed = seeds and seeds.strip("[]").replace(",", " ").split()
-    options = {"preset": preset, "seeds": listed, "trials": trials, "hours": hours}
+    options: dict[str, Any] = {
+        "preset": preset,
+        "trials": trials,
+        "hours": hours,
+        "retune": retune and parse_axes(retune),
+    }
+    for key, text in (("seeds", seeds), ("fresh_seeds", fresh_seeds)):
+        options[key] = text and text.strip("[]").replace(",", " ").split()
     from grlora.cli import running
 
     placement = running.Placement(workers, gpus_per_worker, max_concurrent, address, threads)

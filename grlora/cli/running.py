@@ -55,7 +55,7 @@ def _dry_run(plan: Plan, placement: Placement) -> None:
             ["row", "status", "setting"], [(row.number, row.status, row.label) for row in plan.rows[:MOST_LISTED]], 3
         )
     count = len(pending) + plan.trainings_to_come()
-    print(f"\n{len(plan.rows)} rows so far; " if definition.is_adaptive else f"\n{len(plan.rows)} rows; ", end="")
+    print(f"\n{len(plan.rows)} rows so far; " if definition.is_tuned else f"\n{len(plan.rows)} rows; ", end="")
     print(
         f"{count:.0f} trainings to run"
         + (f", or as many as {definition.hours:g} hours allow." if definition.hours else ".")

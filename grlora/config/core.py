@@ -70,6 +70,7 @@ class Data(Section):
     tasks: int = setting(
         5, "The number of tasks. Earlier tasks take the classes that are left over.", when=_COUNTED, ge=1, le=1000
     )
+    stop_after: Count | None = setting(None, "Learn only the first so many of the tasks; null is all.")
     first_task: Count | None = setting(None, "Classes in the first task, when it is to be larger.", when=_CUT)
     order: Literal["seed", "natural"] | list[str] = setting(
         "seed",

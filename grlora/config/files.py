@@ -1,7 +1,7 @@
 """Settings as people write them: YAML files, presets and KEY=VALUE arguments."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
 from importlib.resources.abc import Traversable
@@ -67,6 +67,7 @@ class Preset:
     settings: dict[str, Any]
     by_method: dict[str, dict[str, Any]]  # Keyed by a method's name, or by its family's.
     without_path: dict[str, Any]  # For the preset's own data only, and not a user's.
+    validation: dict[str, Any] = field(default_factory=dict)  # How studies choose validation images from that data.
 
     def values(self, family: str, method: str, has_path: bool) -> dict[str, Any]:
         shared = self.settings | ({} if has_path else self.without_path)
@@ -81,5 +82,5 @@ def load_preset(name: str) -> Preset:
     content = read_yaml(known[name])
     base = load_preset(content["extends"]) if "extends" in content else Preset({}, {}, {})
     by_method = {method: flatten(values) for method, values in content.get("methods", {}).items()}
-    without_path = flatten(content.get("without_path", {}))
-    return Preset(base.settings | flatten(content["set"]), base.by_method | by_method, without_path)
+    without_path, validation = (flatten(content.get(name, {})) for name in ("without_path", "validation"))
+    return Preset(base.settings | flatten(content["set"]), base.by_method | by_method, without_path, validation)

@@ -6,6 +6,7 @@ from typing import Any
 # Settings that format 1 lacks, with the values that give its behaviour.
 ADDED: dict[str, Any] = {"train.last_batch": "full", "eval.batch_norm": "batch", "data.pixel_max": None}
 ADDED |= {"train.weight_decay": 0.0, "train.warmup": 0.0, "augment.rand_operations": 0, "head.votes": None}
+ADDED |= {"data.stop_after": None}
 # Settings that it holds, and whose default may now be another.
 CHANGED = ("model.mean", "model.std", "augment.test_crop")
 

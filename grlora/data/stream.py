@@ -198,7 +198,9 @@ def build_stream(config: Config, device: torch.device, earlier: Sequence[TaskInf
             tasks.append(
                 Task(info.index, first, info.class_names, classes, images["train"], images["test"], images.get("val"))
             )
-    return tasks
+    if (data.stop_after or 0) > len(tasks):
+        raise InputError(f"The stream has {len(tasks)} tasks, so it cannot stop after {data.stop_after}.")
+    return tasks[: data.stop_after]
 
 
 def stream_summary(data: Data, tasks: Sequence[Task]) -> str:

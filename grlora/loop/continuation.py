@@ -33,6 +33,7 @@ ONE_TASK: dict[str, Any] = {
     "data.class_pool": "all",
 }
 ONE_TASK |= {"data.tasks": 1, "data.classes": None, "data.first_task": None, "data.task_classes": None}
+ONE_TASK |= {"data.stop_after": None}
 # How the model's own images were found and limited says nothing about the new ones.
 ALL_IMAGES: dict[str, Any] = {"data.layout": "auto", "data.label_column": None}
 ALL_IMAGES |= {"data.train_per_class": None, "data.val_per_class": None, "data.test_per_class": None}

@@ -85,10 +85,11 @@ def evaluate(method: Method, heads: Sequence[FittedHead], tasks: Sequence[Task],
             passes[head] += count
     truth, answers = labels.cpu().numpy(), []
     same = np.array(same_classes(method.tasks)) if method.config.data.stream == "domains" else None
-    for rows, count in zip(distributed.total(found).cpu().numpy(), sum(distributed.gather(passes)), strict=True):
+    everyones = np.sum(distributed.gather(passes), axis=0).tolist()
+    for rows, count in zip(distributed.total(found).cpu().numpy(), everyones, strict=True):
         predicted, modules = rows[:2].astype(np.int64)
         is_correct = predicted == truth if same is None else same[predicted] == same[truth]
-        answers.append(Answers(list(map(len, parts)), truth, predicted, is_correct, rows[2], modules, int(count)))
+        answers.append(Answers(list(map(len, parts)), truth, predicted, is_correct, rows[2], modules, count))
     return answers
 
 

@@ -3,6 +3,8 @@ set:
   data: {source: digits, tasks: 5}
 without_path:
   data: {train_per_class: 40, test_per_class: 30}
+validation:
+  data.val_per_class: 40
 methods:
   vit:
     model.image_size: 48

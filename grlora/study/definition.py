@@ -13,14 +13,15 @@ from grlora.backbones.small_nets import SMALL_NETS
 from grlora.config import flatten
 from grlora.config.files import load_preset, read_yaml, yaml_files
 from grlora.errors import InputError, unknown
-from grlora.plan import Catalogue, default_preset
+from grlora.plan import Catalogue, absolute_paths, default_preset
 from grlora.plan.builtin import SLOTS
 from grlora.plan.catalogue import builtin_settings
 from grlora.plan.stored import without_folders
 
 MAX_ROWS = 10_000
-BUILTIN_SEARCHES = ("grid", "random", "tpe")
+BUILTIN_SEARCHES = ("grid", "random", "tpe", "gp")
 SEARCH_ONLY = {"trials", "hours", "heads_per_trial", "confirm"}
+RETUNE_STEPS = 5  # The values that a retuned range gets, unless `trials` says otherwise.
 WORKERS = "workers"  # Not a setting, but a scaling study can vary it.
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -35,6 +36,16 @@ class Range(Strict):
     high: int | float
     log: bool = False
 
+    def at(self, share: float) -> int | float:
+        """The value `share` of the way along, or past the ends, rounded as a person would write it."""
+        low, high = self.low, self.high
+        if share in (0, 1):
+            return high if share else low
+        value = low * (high / low) ** share if self.log else low + (high - low) * share
+        if isinstance(low, int):
+            return round(value)
+        return round(value, 2 - math.floor(math.log10(min(high - low, value) if self.log else high - low)))
+
 
 Space = dict[str, list[Any] | Range]
 
@@ -42,7 +53,15 @@ Space = dict[str, list[Any] | Range]
 class Confirm(Strict):
     top: int = Field(3, ge=1)
     seeds: list[Seed] | None = Field(None, min_length=1)
+    defaults: bool = True
     disjoint_classes: bool = False
+
+
+class TuneOn(Strict):
+    """How the runs that choose differ from those that are reported."""
+
+    tasks: int | None = Field(None, ge=2)  # In the first task, the projector and LMS do nothing.
+    set: dict[str, Any] = {}
 
 
 class Definition(Strict):
@@ -52,8 +71,10 @@ class Definition(Strict):
     set: dict[str, Any] = {}
     space: dict[str, Any] = {}
     variants: dict[str, dict[str, Any]] = {}
+    retune: dict[str, Any] = {}
+    tune_on: TuneOn = TuneOn()
     seeds: list[Seed] = Field([1993], min_length=1)
-    search: str = "grid"  # Or random, tpe, or the name of an Optuna sampler.
+    search: str = "grid"  # Or random, tpe, gp, or the name of an Optuna sampler.
     search_options: dict[str, Any] = {}
     trials: int | None = Field(None, ge=1, le=MAX_ROWS)
     hours: float | None = Field(None, gt=0)
@@ -73,6 +94,11 @@ class Definition(Strict):
     @property
     def is_adaptive(self) -> bool:
         return self.search != "grid"
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether it chooses settings on some runs, and reports others."""
+        return self.is_adaptive or bool(self.retune)
 
     @property
     def spaces(self) -> dict[str, Space]:
@@ -180,6 +206,8 @@ def load_definition(
     content = _read(source) if isinstance(source, str) else {"name": "study", **source}
     if "seed" in settings:
         options = {**options, "seeds": [settings.pop("seed")]}
+    options = dict(options)
+    retuned, fresh_seeds = options.pop("retune", {}), options.pop("fresh_seeds", None)
     special = content.pop("when", {})
     if not isinstance(special, dict) or not all(isinstance(each, dict) for each in special.values()):
         raise InputError(f"{study}: 'when' must map presets or method families to parts of a study file.")
@@ -191,7 +219,7 @@ def load_definition(
         for key, reference in (each for part in parts for each in _references(part)):
             catalogue.include(key, reference)
 
-    include(flatten(base.set) | settings, base.space, *base.variants.values(), space)
+    include(flatten(base.set) | settings, base.space, base.retune, retuned, *base.variants.values(), space)
     if "preset" not in base.model_fields_set:
         values = flatten(base.set) | settings | dict.fromkeys([*parse_space(base.space, catalogue), *space], "varied")
         base.preset = content["preset"] = stored_preset or default_preset(values)
@@ -204,7 +232,17 @@ def load_definition(
         raise InputError(f"{study}: 'tuned' must hold parts of a study file.")
     if options.keys() & {"trials", "hours"}:
         content |= tuned
-    definition: Definition = _validated(Definition, content | dict(options), study)
+    stated = parse_space(_validated(Definition, content | options, study).retune, catalogue)
+    # The command line pins or varies a retuned key. With none left, the study is a plain grid.
+    retune = {key: axis for key, axis in stated.items() if key not in {*settings, *parse_space(space, catalogue)}}
+    retune |= parse_space(retuned, catalogue)
+    if stated and not retune:
+        content = {key: value for key, value in content.items() if key not in {*SEARCH_ONLY, "tune_on"}}
+        content |= special.get("untuned", {})
+    if fresh_seeds is not None:
+        content["confirm"] = content.get("confirm", {}) | {"seeds": fresh_seeds}
+    definition: Definition = _validated(Definition, content | options, study)
+    definition.retune = retune
 
     definition._catalogue = catalogue
     include(flatten(definition.set) | settings, definition.space, *definition.variants.values())
@@ -215,11 +253,16 @@ def load_definition(
     if both := (fixed.keys() & own.keys()) | (settings.keys() & varied.keys()):
         raise InputError(f"{both.pop()} is both set and varied. Keep one.")
     variants = {name: parse_space(each, catalogue) for name, each in definition.variants.items()}
-    definition.set = without_folders({key: value for key, value in fixed.items() if key not in varied} | settings)
+    definition.set = without_folders(
+        {key: value for key, value in fixed.items() if key not in {*varied, *retuned}} | settings
+    )
     definition.space = {key: axis for key, axis in own.items() if key not in settings} | varied
     definition.variants = _overridden(variants, settings, varied, definition.space)
+    definition.tune_on = TuneOn(tasks=definition.tune_on.tasks, set=absolute_paths(flatten(definition.tune_on.set)))
     definition.seeds = list(dict.fromkeys(definition.seeds))
     _check_search(definition)
+    _check_tuning(definition)
+    _check_grid(definition)
     return definition
 
 
@@ -247,20 +290,43 @@ def _check_search(definition: Definition) -> None:
         raise InputError("prune_options need an Optuna pruner's name, such as prune: MedianPruner.")
     if definition.search not in BUILTIN_SEARCHES and not (definition.trials or definition.hours):
         raise InputError(f"search: {definition.search} must be grid, or an Optuna sampler with trials or hours.")
-    if definition.is_adaptive:
-        if not (definition.trials or definition.hours):
-            raise InputError(f"search: {definition.search} needs a budget. Give trials or hours.")
-        if reused := set(definition.fresh_seeds) & set(definition.seeds):
-            raise InputError(f"confirm.seeds must be fresh, but {reused.pop()} is among the search's seeds.")
+    if definition.is_adaptive and not (definition.trials or definition.hours):
+        raise InputError(f"search: {definition.search} needs a budget. Give trials or hours.")
+
+
+def _check_tuning(definition: Definition) -> None:
+    if not definition.is_tuned:
+        unused = definition.model_fields_set & SEARCH_ONLY | ({"tune_on"} if definition.tune_on != TuneOn() else set())
+        if unused:
+            raise InputError(f"'{unused.pop()}' has no effect on a grid. Remove it, or use retune or a search.")
         return
-    if unused := definition.model_fields_set & SEARCH_ONLY:
-        raise InputError(f"'{unused.pop()}' has no effect on a grid. Remove it, or use search: random or tpe.")
+    if reused := set(definition.fresh_seeds) & set(definition.seeds):
+        raise InputError(f"confirm.seeds must be fresh, but {reused.pop()} is among the seeds that it tunes on.")
+    varied = {key for space in definition.spaces.values() for key in space}
+    if both := definition.tune_on.set.keys() & {*varied, *definition.retune, "seed"}:
+        raise InputError(f"{both.pop()} is varied, so tune_on cannot set it.")
+    if not definition.retune:
+        return
+    if both := definition.retune.keys() & {*varied, *definition.set, WORKERS}:
+        raise InputError(f"{both.pop()} cannot be retuned, because the study sets or varies it. Keep one.")
+    if definition.is_adaptive or definition.prune or definition.hours:
+        raise InputError("retune gives each point of a grid the same budget, so it takes no search, prune or hours.")
+    if scoring := [key for key in definition.retune if key.startswith("data.")]:
+        raise InputError(f"{scoring[0]} changes the problem itself, so its best value would be the easiest. Vary it.")
+
+
+def _check_grid(definition: Definition) -> None:
+    if definition.is_adaptive:
+        return
     rows = 0
     for space in definition.spaces.values():
         for key, axis in space.items():
             if isinstance(axis, Range):
                 raise InputError(f"{key} is a range, which a grid cannot cover. List its values, or use search: tpe.")
         rows += len(definition.seeds) * math.prod(len(axis) for axis in space.values() if isinstance(axis, list))
+    rows *= definition.trials or math.prod(
+        len(axis) if isinstance(axis, list) else RETUNE_STEPS for axis in definition.retune.values()
+    )
     if rows > MAX_ROWS:
         raise InputError(
             f"The grid has {rows:,} rows, and the limit is {MAX_ROWS:,}. List fewer values, or use search: tpe."

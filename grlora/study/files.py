@@ -14,7 +14,8 @@ import pyarrow as pa
 from grlora.errors import InputError
 from grlora.store.folder import Folder
 
-FORMAT = 2  # Format 1 has other defaults, and no backup.
+FORMAT = 3  # Format 2 has no `retune` and no predictions. Format 1 also has other defaults, and no backup.
+UNRECORDED = "0.3 or earlier"  # The version that began a study which does not name one.
 STUDY, RESULTS, CURVES = "study.json", "results.parquet", "curves.parquet"
 PREDICTIONS = "predictions.parquet"
 LOGS, PLUGINS, PROGRESS = "logs", "plugins", "progress.json"

@@ -8,6 +8,7 @@ from grlora.study.definition import WORKERS, Definition
 from grlora.study.optuna_parts import Pruning
 from grlora.study.record import Record, kept_defaults, kept_preset
 from grlora.study.retention import requeue_winner
+from grlora.study.retuning import Retuning
 from grlora.study.rows import Row, RowMaker, grouped
 from grlora.study.search import Search, contains
 from grlora.study.selection import should_prune
@@ -22,17 +23,24 @@ class Plan:
             RowMaker(definition, kept_preset(folder, definition.preset), kept_defaults(folder)),
         )
         self.searches = [Search(self.maker, variant) for variant in definition.spaces if definition.is_adaptive]
+        self.retuning = Retuning(self.maker) if definition.retune else None
         # A search's rows are not known yet, so it is checked and sized at the ends of its ranges.
-        self.examples = self.maker.boundary_rows() if self.searches else self.maker.grid()
+        if self.retuning:
+            self.examples = self.retuning.examples()
+        else:
+            self.examples = self.maker.boundary_rows() if self.searches else self.maker.grid()
         name = definition.prune
         self._pruning = Pruning(name, definition.prune_options) if isinstance(name, str) else None
-        self._is_confirming = not self.searches
+        self._is_confirming = not definition.is_tuned
         self._requeued: set[int] = set()
         self.reload(folder)
 
     def reload(self, folder: Folder) -> None:
         self.record = Record(folder, self.maker)
-        self.record.extend(self._searched_again() if self.searches else [replace(row) for row in self.examples])
+        if self.retuning:
+            self.record.extend(self.retuning.rows(self.retuning.lattice(self.rows)))
+        else:
+            self.record.extend(self._searched_again() if self.searches else [replace(row) for row in self.examples])
 
     @property
     def rows(self) -> list[Row]:
@@ -74,7 +82,8 @@ class Plan:
     def grow(self) -> bool:
         """Add work, and return whether there was any to add.
 
-        That is the next trial's rows; then the confirmation runs; and last the winner again, if its model needs that.
+        That is the next trial's rows, or those of a wider range; then the confirmation runs; and last the winner
+        again, if its model needs that.
         """
         while searches := self._open_searches():
             if rows := min(searches, key=lambda each: each[0])[1].next_trial(self.rows):
@@ -85,8 +94,13 @@ class Plan:
             return False
         if self._is_confirming:
             return requeue_winner(self.record, self._requeued)
+        if self.retuning and (rows := self.retuning.widened(self.rows)):
+            self.record.adopt(rows, [])
+            self.record.save(rows)
+            return True
         self._is_confirming = True
-        wanted = [row for search in self.searches for row in search.confirmations(self.rows)]
+        choosers: list[Search] | list[Retuning] = [self.retuning] if self.retuning else self.searches
+        wanted = [row for chooser in choosers for row in chooser.confirmations(self.rows)]
         for row in self.record.adopt(wanted, [row for row in self.rows if row.stage == "confirmation"]):
             row.role = "superseded"  # The search has since been extended, and found better.
             row.status = "finished" if row.status == "finished" else "pending"
@@ -110,11 +124,15 @@ class Plan:
         """How many are not rows yet. An estimate, when the budget is in hours."""
         if self._is_confirming:
             return 0
+        if self.retuning:
+            return self.retuning.confirmation_count()
         definition, trials = self.definition, 0.0
         for count, _ in self._open_searches():
             by_time = (
                 count * 3600 * definition.hours / max(self.record.seconds, 1) if definition.hours else float("inf")
             )
             trials += max(1, min(definition.trials or by_time, by_time) - count)
-        confirmations = len(self.searches) * (definition.confirm.top + 1) * len(definition.fresh_seeds)
+        confirmations = (
+            len(self.searches) * (definition.confirm.top + definition.confirm.defaults) * len(definition.fresh_seeds)
+        )
         return trials * len(definition.seeds) + confirmations

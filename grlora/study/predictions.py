@@ -12,6 +12,7 @@ from PIL import Image
 
 from grlora.config.core import Data
 from grlora.config.section import validated
+from grlora.data.catalog import Encoded
 from grlora.data.pictures import read_picture
 from grlora.data.sources import catalogs
 from grlora.errors import InputError
@@ -68,7 +69,7 @@ def pictures(folder: Folder, row: int, digests: Sequence[int]) -> list[Image.Ima
     """Those of a row's test images that have these values in the column `image`, read again from its data."""
     settings = next(each.settings for each in read_rows(folder)[0] if each.number == row)
     data = validated(Data, {key: value for key, value in settings.items() if key.startswith("data.")})
-    found = {}
+    found: dict[int, Encoded] = {}
     for catalog in catalogs(data):
         chosen = catalog.test[np.isin(catalog.test.digests, np.array(digests, np.uint64))]
         found |= dict(zip(chosen.digests.tolist(), chosen.fetch() if len(chosen) else (), strict=True))

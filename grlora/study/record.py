@@ -18,10 +18,11 @@ from grlora.loop.result import curve_points, flat_metrics
 from grlora.parts.loading import file_of
 from grlora.plan import LOCATING, require_same, require_same_code, resolve
 from grlora.plan.stored import own_parts
+from grlora.runtime.versions import VERSION
 from grlora.store.folder import Folder
 from grlora.study.backup import read_description, read_rows, row_file, stored_form, write_backup
 from grlora.study.definition import WORKERS
-from grlora.study.files import CURVES, FORMAT, PLUGINS, RESULTS, STUDY
+from grlora.study.files import CURVES, FORMAT, PLUGINS, RESULTS, STUDY, UNRECORDED
 from grlora.study.predictions import Predictions
 from grlora.study.rows import Row, RowMaker, grouped
 
@@ -57,12 +58,13 @@ class Record:
         self.folder, self.maker, self.definition = folder, maker, maker.definition
         self.rows: list[Row] = []
         self.predictions = Predictions(folder)
-        self.owner, self.seconds = uuid.uuid4().hex, 0.0
+        self.owner, self.seconds, self.began_with = uuid.uuid4().hex, 0.0, VERSION
         self._described: dict[int, tuple[object, dict[str, Any]]] = {}
         self.is_concluded = False  # Whether there is nothing left to run or to search.
         self.restored: set[int] = set()  # The numbers of the rows that came from the backup.
         if stored := read_description(folder):
             self.owner, self.seconds = stored["id"], stored["seconds"]
+            self.began_with = stored.get("began_with", UNRECORDED)
             require_same(self._procedure(stored["definition"]), self._procedure(self.definition.model_dump()), folder)
             self.rows, self.restored = read_rows(folder)
             for row in self.rows:
@@ -122,7 +124,8 @@ class Record:
 
     @property
     def keys(self) -> list[str]:
-        return list(dict.fromkeys(key for space in self.definition.spaces.values() for key in space))
+        spaces = (*self.definition.spaces.values(), self.definition.retune)
+        return list(dict.fromkeys(key for space in spaces for key in space))
 
     @cached_property
     def _default_setting(self) -> str | None:
@@ -136,17 +139,15 @@ class Record:
         definition, maker = self.definition, self.maker
         variants = {}
         for name, space in definition.spaces.items():
-            fixed = maker.fixed_values(name)
-            defaults = {key: each.default for key, each in definition.catalogue.settings.items()} | {WORKERS: 1}
-            defaults |= maker.config(fixed, definition.seeds[0], "grid").flat()
-            variants[name] = {"defaults": {key: defaults[key] for key in space if key not in fixed}}
+            fixed, defaults = maker.fixed_values(name), maker.defaults(name)
+            variants[name] = {"defaults": {key: defaults[key] for key in space | definition.retune if key not in fixed}}
         description = {"format": FORMAT, "id": self.owner, "seconds": self.seconds, "keys": self.keys}
         description |= {
             "default_setting": self._default_setting,
             "kept": maker.kept,
             "preset_values": vars(maker.preset),
         }
-        description["concluded"] = self.is_concluded
+        description |= {"concluded": self.is_concluded, "began_with": self.began_with}
         description |= {"variants": variants, "definition": definition.model_dump()}
         self.folder.write_json(STUDY, description)
         return description
@@ -163,7 +164,7 @@ class Record:
         if self._described.get(row.number, (None,))[0] is not row:
             preset = self._resolved(self.maker.preset, self.maker.kept | {"method": row.config.method})
             changed = {k: v for k, v in row.config.effective().items() if k not in INCIDENTAL and preset.get(k) != v}
-            searched = self.definition.spaces[row.variant]
+            searched = self.definition.spaces[row.variant] | self.definition.retune
             self._described[row.number] = (
                 row,
                 {
@@ -175,6 +176,7 @@ class Record:
                     "seed": row.seed,
                     "stage": row.stage,
                     "trial": row.trial,
+                    "point": row.point,
                     "setting": row.setting,
                     "training": row.training,
                     "unread": ",".join(key for key in searched if key != WORKERS and key not in row.settings),
@@ -219,7 +221,8 @@ class Record:
         chosen |= {
             key: None for key, value in self._resolved(self.maker.preset, chosen).items() if today.get(key) != value
         }
-        settings = {key: value for key, value in best[0].config.effective().items() if key in chosen}
+        reported = self.maker.config(best[0].values, best[0].seed, "confirmation" if definition.is_tuned else "grid")
+        settings = {key: value for key, value in reported.effective().items() if key in chosen}
         settings |= {
             key: f"{self.folder / PLUGINS}/{name}" for key, name in own_parts(settings).items() if file_of(name)
         }

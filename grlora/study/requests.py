@@ -11,8 +11,11 @@ from grlora.plan import default_preset
 from grlora.store.folder import Folder
 from grlora.study.backup import read_description, read_rows, read_sources
 from grlora.study.definition import SEARCH_ONLY, Definition, builtin_studies, load_definition
+from grlora.study.files import UNRECORDED
 
 PATH_KEYS = ("data.path", "model.weights")
+# The files of these built-in studies changed in 0.4. One that began earlier continues from its own definition.
+REWRITTEN = ("rank_sweep", "joint_search")
 
 
 class RunRequest(NamedTuple):
@@ -44,7 +47,8 @@ def _stored_content(folder: Folder, description: dict[str, Any]) -> dict[str, An
         for key in content["set"].keys() & row.settings.keys() & {*PATH_KEYS}:
             if row.settings[key] and Path(row.settings[key]).exists():
                 content["set"][key] = row.settings[key]
-    return {key: value for key, value in content.items() if content["search"] != "grid" or key not in SEARCH_ONLY}
+    is_tuned = content["search"] != "grid" or content.get("retune")
+    return {key: value for key, value in content.items() if is_tuned or key not in SEARCH_ONLY}
 
 
 def request_study(
@@ -60,8 +64,11 @@ def request_study(
     if is_location and (description := read_description(folder := Folder.at(str(study)))):
         study, output = _stored_content(folder, description), output or str(study)
         sources = read_sources(folder)
-    stored = read_description(Folder.at(output)) if output else None
-    definition = load_definition(
-        study, options, settings, space, stored["definition"]["preset"] if stored else None, sources
-    )
-    return definition, output or _default_output(definition.name, definition.preset, settings)
+    if output is None:
+        fresh = load_definition(study, options, settings, space)
+        output = _default_output(fresh.name, fresh.preset, settings)
+    stored = read_description(Folder.at(output))
+    preset = stored["definition"]["preset"] if stored else None
+    if stored and study in REWRITTEN and stored.get("began_with", UNRECORDED) == UNRECORDED:
+        study = _stored_content(Folder.at(output), stored) if stored["definition"]["name"] == study else study
+    return load_definition(study, options, settings, space, preset, sources), output

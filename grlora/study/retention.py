@@ -17,9 +17,8 @@ def winner(rows: list[Row]) -> Row | None:
     if not (ranked := ranked_settings(rows)):
         return None
     best = ranked[0]
-    confirmed = (
-        row for row in rows if row.role == "best" and row.variant == best[0].variant and row.status == "finished"
-    )
+    own = (row for row in rows if (row.variant, row.point) == (best[0].variant, best[0].point))
+    confirmed = (row for row in own if row.role == "best" and row.status == "finished")
     return next(confirmed, max(best, key=lambda row: row.val_last or 0))
 
 

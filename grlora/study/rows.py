@@ -35,6 +35,8 @@ UNCHECKED: tuple[str, ...] = (
     "train.head_lr",
 )
 UNCHECKED += ("projector.zeta", "projector.beta", "projector.gain")
+# A study that gives one of these has its own idea of which images to use.
+IMAGE_CHOICES = {"data.source", "data.path", "data.train_per_class", "data.val_per_class", "data.validation"}
 ENDED = ("finished", "pruned", "failed")
 
 
@@ -55,6 +57,7 @@ class Row:
     version: str = VERSION
     head_keys: list[str] = field(default_factory=list)  # Those of its settings that never change training.
     catalogue: Catalogue | None = field(default=None, compare=False, repr=False)  # Not stored.
+    point: str | None = None  # Under `retune`, equal for the rows of one point of the grid.
     log: str | None = None  # The name of its training's log, once that has begun.
 
     @cached_property
@@ -124,7 +127,7 @@ class Row:
     def label(self) -> str:
         """Short enough for a progress line or an MLflow run's name."""
         values = {key: value for key, value in self.values.items() if key not in self.fixed}
-        if self.stage != "grid":
+        if self.stage != "grid" and not self.point:
             values = {"trial": self.trial} if self.trial else {}
         shown = [f"{key}={describe(value)}" for key, value in (values | {"seed": self.seed}).items()]
         return " ".join([*filter(None, (self.variant, self.role)), *shown])
@@ -146,7 +149,10 @@ class RowMaker:
     def config(self, values: Mapping[str, Any], seed: int, stage: str) -> Config:
         definition = self.definition
         given = definition.set | {key: value for key, value in values.items() if key != WORKERS} | {"seed": seed}
-        config = resolve(self.preset, self.kept | given, definition.catalogue)
+        given = self.kept | given | (self._tuning(given) if stage == "search" else {})
+        if stage != "confirmation" and not given.keys() & IMAGE_CHOICES:
+            given = self.preset.validation | given
+        config = resolve(self.preset, given, definition.catalogue)
         changes: dict[str, Any] = {}
         if stage != "confirmation":
             config = with_validation(config, {})
@@ -155,6 +161,13 @@ class RowMaker:
             if "data.class_pool" not in config.reads:
                 raise InputError("confirm.disjoint_classes needs a stream whose classes are drawn from an order.")
         return config.replace(changes) if changes else config
+
+    def _tuning(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """How a run that only chooses differs from a reported one."""
+        tune_on = self.definition.tune_on
+        # Retuning reads only the last accuracy, and the earlier evaluations can cost more than the training.
+        changes = {"eval.every": 0} if self.definition.retune and "eval.every" not in given else {}
+        return changes | tune_on.set | ({"data.stop_after": tune_on.tasks} if tune_on.tasks else {})
 
     def row(self, variant: str, values: Mapping[str, Any], seed: int, stage: str, **labels: Any) -> Row:
         config = self.config(values, seed, stage)
@@ -175,16 +188,24 @@ class RowMaker:
             stage,
             head_keys=config.head_keys,
             catalogue=self.definition.catalogue,
+            point=self._point(variant, values),
             **labels,
         )
 
-    def grid(self) -> list[Row]:
-        rows = [
-            self.row(variant, dict(zip(space, values, strict=True)), seed, "grid")
-            for seed in self.definition.seeds
+    def _point(self, variant: str, values: Mapping[str, Any]) -> str | None:
+        retuned = self.definition.retune
+        return short_hash([variant, {k: v for k, v in values.items() if k not in retuned}]) if retuned else None
+
+    def points(self) -> list[tuple[str, dict[str, Any]]]:
+        """A grid's settings, each as its variant and its values."""
+        return [
+            (variant, dict(zip(space, values, strict=True)))
             for variant, space in self.definition.spaces.items()
             for values in itertools.product(*space.values())
         ]
+
+    def grid(self) -> list[Row]:
+        rows = [self.row(*point, seed, "grid") for seed in self.definition.seeds for point in self.points()]
         self.require_read(rows)
         return rows
 
@@ -192,6 +213,11 @@ class RowMaker:
         """What a variant, or with None the whole study, sets without varying it."""
         space = self.definition.space if variant is None else self.definition.spaces[variant]
         return {key: axis[0] for key, axis in space.items() if isinstance(axis, list) and len(axis) == 1}
+
+    def defaults(self, variant: str) -> dict[str, Any]:
+        """The value that each setting would have in a variant that varied nothing."""
+        declared = {key: each.default for key, each in self.definition.catalogue.settings.items()} | {WORKERS: 1}
+        return declared | self.config(self.fixed_values(variant), self.definition.seeds[0], "grid").flat()
 
     def boundary_rows(self) -> list[Row]:
         """Rows that take each searched value or bound in turn, to meet a bad one before any training."""
@@ -207,7 +233,9 @@ class RowMaker:
 
     def require_read(self, rows: Iterable[Row]) -> None:
         rows = list(rows)
-        require_read([*self.definition.set, *self.definition.space.keys() - {WORKERS}], [row.config for row in rows])
+        definition = self.definition
+        keys = [*definition.set, *definition.space.keys() - {WORKERS}, *definition.retune, *definition.tune_on.set]
+        require_read(keys, [row.config for row in rows])
         for variant, space in self.definition.variants.items():
             require_read(space.keys() - {WORKERS}, [row.config for row in rows if row.variant == variant])
 

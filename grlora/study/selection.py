@@ -36,6 +36,21 @@ def best_after(training: Iterable[Row], task: int) -> float | None:
     )
 
 
+def expected_scores(trials: Sequence[Sequence[Row]]) -> list[float]:
+    """Each trial's last validation accuracy. A pruned one is expected to lose what finished ones did from there."""
+    bests = [max(grouped(trial, "setting"), key=score) for trial in trials]
+    finished = [row for seeds in bests for row in seeds if row.status == "finished"]
+
+    def expected(row: Row) -> float:
+        if row.status == "failed" or row.result is None:
+            return 0.0
+        task = row.result["tasks_done"]
+        losses = [(best_after([other], task) or 0.0) - score([other]) for other in finished]
+        return score([row]) - (statistics.median(losses) if losses else 0.0)
+
+    return [statistics.fmean(map(expected, seeds)) for seeds in bests]
+
+
 def _stream(row: Row) -> tuple[object, ...]:
     return row.variant, row.seed, row.config.data
 
