@@ -48,7 +48,7 @@ BY_TASK = {
     "Test accuracy (%)": _named("test_accuracy"),
     "Module-selection accuracy (%)": _named("test_module_accuracy"),
 }
-BY_LAYER = {
+BY_LAYER: dict[str, Measure] = {
     "Relaxed share of the frozen space (%)": _relaxed_share,
     "Recycled share of the update (%)": _recycled_share,
 }

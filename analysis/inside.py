@@ -141,7 +141,15 @@ def _mistakes_table(study: Study, views: list[View]) -> Table:
 
     header = ["Data", "Image", "Class", "Predicted", "Confidence (%)", "Task", "Predicted task", "Module", "Row"]
     note = "Each image is listed once." + " To see the pictures, run grlora report with --images." * (not study.images)
-    return Table.of_blocks("mistakes", "The most confident mistakes", header, map(block, views), labels=4, note=note, is_folded=len(views) > 2 and not study.images)
+    return Table.of_blocks(
+        "mistakes",
+        "The most confident mistakes",
+        header,
+        map(block, views),
+        labels=4,
+        note=note,
+        is_folded=len(views) > 2 and not study.images,
+    )
 
 
 def inside(study: Study) -> Section:

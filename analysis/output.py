@@ -4,6 +4,7 @@ import io
 import math
 import re
 import textwrap
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +13,8 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 import pandas as pd
+from matplotlib import font_manager
 from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
@@ -27,6 +27,8 @@ from grlora_analysis.table import Table
 
 MOST_PANELS = 12  # Streams in one figure.
 MOST_NUMBERED = 144  # Cells of a heat map.
+# For names in Chinese, Japanese or Korean, if one is installed.
+WIDE_FONTS = {"Noto Sans CJK JP", "Noto Sans CJK SC", "Arial Unicode MS", "Microsoft YaHei"}
 STYLE = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -99,7 +101,7 @@ def heat_maps(
 ) -> tuple[Figure, list[Axes]]:
     """A panel for each title and its cells, all on one colour scale."""
     cells = np.concatenate([grid.to_numpy(float).ravel() for _, grid in grids])
-    colours = ScalarMappable(Normalize(np.nanmin(cells), max(np.nanmax(cells), np.nanmin(cells) + 0.1)), "viridis")
+    low, high = np.nanmin(cells), max(np.nanmax(cells), np.nanmin(cells) + 0.1)
     longest = max(len(str(name)) for _, grid in grids for name in grid.index)
     width = 1.6 + 0.07 * min(longest, 40) + 0.42 * np.clip(max(grid.shape[1] for _, grid in grids), 5, 12)
     height = 1.3 + 0.26 * np.clip(max(len(grid) for _, grid in grids), 6, 24)
@@ -107,10 +109,10 @@ def heat_maps(
     figure, plots = panels(len(grids), across_panels, float(width), float(height))
     for (title, grid), plot in zip(grids, plots, strict=True):
         values = grid.to_numpy(float)
-        plot.imshow(values, norm=colours.norm, cmap=colours.cmap, aspect="auto", interpolation="none")
+        colours = plot.imshow(values, vmin=low, vmax=high, cmap="viridis", aspect="auto", interpolation="none")
         for (y, x), value in np.ndenumerate(values) if values.size <= MOST_NUMBERED and values.shape[1] <= 12 else ():
             if not np.isnan(value):
-                colour = "black" if colours.norm(value) > 0.55 else "white"
+                colour = "black" if value > low + 0.55 * (high - low) else "white"
                 text = plot.text(x, y, f"{value:.{digits}f}", ha="center", va="center", fontsize=8, color=colour)
                 text.set_in_layout(False)
         label_ticks(plot, [str(name) for name in grid.columns])
@@ -144,7 +146,9 @@ class Section:
 
 def build(analysis: Callable[[Study], Section], study: Study, folder: Folder) -> Section:
     """Run one analysis, and write its files."""
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+    fonts = ["DejaVu Sans", *sorted(WIDE_FONTS & set(font_manager.get_font_names()))]
+    with matplotlib.rc_context(STYLE | {"font.family": fonts}), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables have the name whole.
         section = analysis(study)
     if study.image_keepers:
         for table in section.tables:

@@ -13,9 +13,11 @@ from grlora_analysis.data import KEEPS_IMAGES, Setting, Study, grouped, load, re
 from grlora_analysis.efficiency import cost
 from grlora_analysis.output import Section, nothing_or, save
 from grlora_analysis.published import METHOD_TITLES, Published, changes, published, under_protocol
+from grlora_analysis.references import UNLISTED
 from grlora_analysis.stats import Spread
 from grlora_analysis.streams import Stream, data_names, stream_names
 from grlora_analysis.table import Ranked, Table
+from grlora_analysis.tuned import points
 from grlora_analysis.words import counted, describe, joined
 
 METRICS = {"Last": "test_last", "Avg": "test_average"}
@@ -61,14 +63,15 @@ def _name(study: Study, setting: Setting, telling: set[str]) -> str:
 
 
 def _fixed(study: Study) -> dict[str, str]:
-    """What a study sets for all its runs, apart from the stream and the method."""
+    """What a study changes from its preset for all its runs, apart from the stream."""
     single = {
         key: axis[0]
         for key, axis in study.definition.get("space", {}).items()
         if isinstance(axis, list) and len(axis) == 1
     }
     values = study.definition["set"] | single
-    return {key: describe(value) for key, value in values.items() if key not in (*STREAM_KEYS, "method")}
+    changed = {*UNLISTED, *(key for setting in study.settings for key in changes(study, setting))}
+    return {key: describe(value) for key, value in values.items() if key in changed and key not in STREAM_KEYS}
 
 
 def _differing(studies: Sequence[Study]) -> set[str]:
@@ -98,7 +101,7 @@ def _columns(studies: Sequence[Study]) -> dict[Stream, list[Entry]]:
     entries = [
         Entry(study, setting)
         for study in studies
-        for setting in study.settings
+        for setting in (*study.settings, *(point.fixed for point in points(study) if point.fixed))
         if setting.done and setting["role"] in (None, "best", "default")
     ]
     by_stream = grouped(entries, lambda entry: entry.stream)
@@ -176,8 +179,8 @@ def _switches(entries: Sequence[Entry]) -> list[str]:
         values = {entry.setting[key] for entry in entries} - {None}
         if 0 in values and len(values) == 2:
             found.append(key)
-    if found and set(found) <= {"lms.weight", "gms.weight"}:
-        found.insert(0, "align.epochs")  # The GR-LoRA paper's table shows it beside them.
+    if found and set(found) <= SWITCH_TITLES.keys():  # As in the GR-LoRA paper's table, which always shows CA.
+        return [key for key in SWITCH_TITLES if key in ("align.epochs", *found)]
     return found
 
 

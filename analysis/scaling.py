@@ -15,7 +15,17 @@ from grlora.config.stream import STREAM_KEYS
 from grlora_analysis.data import Run, Study, finished, grouped, measured, settings_of
 from grlora_analysis.efficiency import cost, run_cost
 from grlora_analysis.fits import PowerLaw, fit_power_law, held_out
-from grlora_analysis.output import MOST_PANELS, Chart, Section, title_panel, chart, legend_below, line_style, panels, writer
+from grlora_analysis.output import (
+    MOST_PANELS,
+    Chart,
+    Section,
+    chart,
+    legend_below,
+    line_style,
+    panels,
+    title_panel,
+    writer,
+)
 from grlora_analysis.stats import spread
 from grlora_analysis.streams import stream_names
 from grlora_analysis.table import Table
@@ -96,7 +106,12 @@ def _table(same: list[Series]) -> Table:
     def block(series: Series) -> list[list[Any]]:
         parallel = _speed_ups(series) if series.key == "workers" else {}
         return [
-            [series.place, series.label, level, cost(runs, "Backbone GMACs").mean if series.key == "model.name" else None]
+            [
+                series.place,
+                series.label,
+                level,
+                cost(runs, "Backbone GMACs").mean if series.key == "model.name" else None,
+            ]
             + [measured(runs, "test_last")]
             + [spread(map(MEASURES[name], runs)).mean for name in costs]
             + [*parallel.get(level, (None, None))]
@@ -116,14 +131,26 @@ def _fits_table(study: Study, every: list[Series]) -> Table:
         miss = 100 * (predicted / found - 1)
         return [series.key, series.place, series.label, measure, law.exponent, law.doubling, predicted, found, miss]
 
-    header = ["Size", "Data", "Setting", "Figure", "Exponent", "Factor for a doubling", "Predicted", "Measured", "Miss (%)"]
+    header = [
+        "Size",
+        "Data",
+        "Setting",
+        "Figure",
+        "Exponent",
+        "Factor for a doubling",
+        "Predicted",
+        "Measured",
+        "Miss (%)",
+    ]
     note = (
         "Each figure is fitted as a constant for each seed times size to the exponent, with a 95% interval of its own. "
         "With three sizes or more, the law is tested: fitted again without the largest, it predicts that one. "
         "A backbone's size is its MACs. An error of zero cannot be fitted."
     ) + " Runs may have shared the machine, so their times are rough." * (not study.definition["timed"])
     blocks = ([line(series, *each) for each in series.laws.items()] for series in every)
-    return Table.of_blocks("scaling-fits", "Power laws", header, blocks, labels=4, note=note, is_folded=len(every) > MOST_SENTENCES)
+    return Table.of_blocks(
+        "scaling-fits", "Power laws", header, blocks, labels=4, note=note, is_folded=len(every) > MOST_SENTENCES
+    )
 
 
 def _draw(plot: Axes, series: Series, measure: str, style: dict[str, Any]) -> Any:

@@ -26,7 +26,7 @@ class Stream:
 
     def without(self, key: str) -> "Stream":
         """Equal for the streams that differ only in `key`."""
-        values = tuple(pair for pair in self.values if pair[0] != key)
+        values = tuple((name, "" if name == key else value) for name, value in self.values)
         return Stream(values, self.data_set, 0 if key == "data.tasks" else self.tasks)
 
 

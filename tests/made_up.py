@@ -2,14 +2,18 @@
 
 import itertools
 import json
+import shutil
+import subprocess
 
 import numpy as np
 import pandas as pd
+import pytest
 
+from grlora.config.files import Preset, load_preset
 from grlora.study.files import StudyFiles
 from grlora_analysis.efficiency import COSTS
 
-PRESET = {"settings": {"data.source": "digits", "data.tasks": 5}, "by_method": {}, "without_path": {}}
+PRESET = Preset({"data.source": "digits", "data.tasks": 5}, {}, {})
 RATES = [0.001, 0.002, 0.004, 0.008, 0.016]
 
 
@@ -28,7 +32,10 @@ def made_up(space, accuracy, seeds=range(5), defaults=None, variant="", **defini
         line = {"row": number, "variant": variant, "method": "gr-lora", **values, "seed": seed, "trial": number}
         line |= {"stage": "grid" if is_grid else "search", "role": None, "status": "finished", "error": None}
         line |= {"setting": str(values), "unread": "", "changed": json.dumps(changed), "device": "cpu"}
-        line |= {metric: float(unit) for metric, unit in COSTS.values()} | {"seconds_total": 9.0, "seconds_evaluate": 1.0}
+        line |= {metric: float(unit) for metric, unit in COSTS.values()} | {
+            "seconds_total": 9.0,
+            "seconds_evaluate": 1.0,
+        }
         lines.append(line | dict.fromkeys(["val_last", "test_last", "test_average"], accuracy(values, seed)))
     names = [("val_accuracy", 0), ("test_accuracy", 0), ("task_accuracy", 1)]
     curves = pd.DataFrame(
@@ -36,8 +43,9 @@ def made_up(space, accuracy, seeds=range(5), defaults=None, variant="", **defini
         columns=["row", "task", "name", "index", "value"],
     )
     plain = {"name": "made up", "question": variant, "preset": "quick", "search": "grid", "set": {}, "prune": False}
-    plain |= {"variants": {variant: {"fixed": [1]}}, "timed": False, "seeds": list(seeds)}
-    description = {"definition": plain | definition, "keys": list(space[0]), "preset_values": PRESET}
+    plain |= {"variants": {variant: {"fixed": [1]}} if variant else {}, "timed": False, "seeds": list(seeds)}
+    preset = load_preset(definition["preset"]) if "preset" in definition else PRESET
+    description = {"definition": plain | definition, "keys": list(space[0]), "preset_values": vars(preset)}
     description |= {"variants": {variant: {"defaults": defaults}}, "default_setting": str(defaults)}
     return StudyFiles(description, pd.DataFrame(lines), curves)
 
@@ -81,3 +89,18 @@ def cells(table, name):
 
 def named(section, name):
     return next(table for table in section.tables if table.name == name)
+
+
+def assert_compiles(folder):
+    """Every LaTeX table in the folder, with booktabs alone. Call it last, since it skips without pdflatex."""
+    if not shutil.which("pdflatex"):
+        pytest.skip("The rest passed, but compiling needs pdflatex and booktabs.")
+    tables = "\n\n".join(f"\\input{{tables/{file.name}}}" for file in (folder / "tables").glob("*.tex"))
+    (folder / "paper.tex").write_text(
+        f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}\n{tables}\n\\end{{document}}"
+    )
+    command = ["pdflatex", "-halt-on-error", "paper.tex"]
+    done = subprocess.run(
+        command, cwd=folder, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
+    )
+    assert tables and done.returncode == 0, done.stdout[-2000:]

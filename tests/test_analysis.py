@@ -1,142 +1,214 @@
-"""The statistics, on made-up results whose truth is known."""
+"""A report's statistics and wording, on made-up results whose truth is known."""
 
 import io
-import itertools
 import shutil
-import subprocess
 
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
+from made_up import assert_compiles, cells, grid, made_up, named, retuned
 from scipy import stats
 
+from grlora import InputError, compare
+from grlora.backbones.small_nets import SMALL_NETS
+from grlora.plan.builtin import SMALL_NET_METHODS, VIT_METHODS
 from grlora.store.folder import Folder
-from grlora.study.files import StudyFiles
+from grlora.study.files import ReportOptions, read_folder
+from grlora_analysis import streams
+from grlora_analysis.curves import curves
 from grlora_analysis.data import Study
-from grlora_analysis.efficiency import COSTS
+from grlora_analysis.efficiency import efficiency
+from grlora_analysis.fits import fit_power_law
 from grlora_analysis.latex import latex_text
-from grlora_analysis.output import Section, Table, save
+from grlora_analysis.output import Section, save
 from grlora_analysis.report import write_report
-from grlora_analysis.results import published, results
+from grlora_analysis.results import results
 from grlora_analysis.scaling import scaling
-from grlora_analysis.sensitivity import axis_table, importances, searched_trials
-from grlora_analysis.stats import paired, pareto_front, spread
+from grlora_analysis.sensitivity import importances, searched_trials, sensitivity
+from grlora_analysis.stats import pareto_front, spread
+from grlora_analysis.table import Table
+from grlora_analysis.tuned import tuned
 
 NASTY = r"=1+1 <script>&_%$#{}~^\input{x} | [a](b) *ζ* ≥ αΩ é ß → 鳥"
 
 
-def made_up(space, accuracy, seeds=range(5), defaults=None, search="grid", variant=""):
-    """A study whose accuracies are `accuracy(values, seed)`."""
-    lines = []
-    for number, (seed, values) in enumerate(itertools.product(seeds, space)):
-        line = {"row": number, "variant": variant, **values, "seed": seed, "setting": str(values), "trial": number}
-        line |= {"stage": "grid" if search == "grid" else "search", "role": None, "status": "finished", "error": None}
-        line |= {
-            "method": "gr-lora",
-            "unread": "",
-            "changed": "{}",
-            "device": "cpu",
-            "seconds_total": 9.0,
-            "seconds_evaluate": 1.0,
-        }
-        lines.append(
-            line
-            | {metric: 1.0 for metric, _ in COSTS.values()}
-            | dict.fromkeys(["val_last", "test_last"], accuracy(values, seed))
-        )
-    names = [("val_accuracy", 0), ("test_accuracy", 0), ("task_accuracy", 1)]
-    curves = pd.DataFrame(
-        [(line["row"], 1, *name, line["val_last"]) for line in lines for name in names],
-        columns=["row", "task", "name", "index", "value"],
-    )
-    definition = {
-        "name": "made up",
-        "question": variant,
-        "preset": "quick",
-        "search": search,
-        "set": {},
-        "variants": {variant: {"fixed": [1]}},
-        "prune": False,
-        "timed": False,
-        "seeds": list(seeds),
-    }
-    description = {
-        "definition": definition,
-        "keys": list(space[0]),
-        "variants": {variant: {"defaults": defaults or space[0]}},
-    }
-    return StudyFiles(description | {"default_setting": str(defaults or space[0])}, pd.DataFrame(lines), curves)
+@pytest.fixture
+def drawn(monkeypatch):
+    """The figures that are made, undrawn, since drawing is slow."""
+    figures = []
+    monkeypatch.setattr("grlora_analysis.output.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
+    return figures
 
 
-def grid(**axes):
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+def noisy(effect, size=0.3):
+    """Accuracies with a large effect of the seed, and a small one of chance."""
+    random = np.random.default_rng(1)
+    return lambda values, seed: 50 + 3 * seed + effect(values) + random.normal(0, size)
 
 
-def cells(table, name):
-    return [row[table.header.index(name)] for row in table.rows]
+def verdicts_in(study, name="results"):
+    return cells(named(results(study), name), "Verdict")
 
 
 @given(st.integers(0, 10**6), st.integers(2, 12))
-def test_spreads_and_paired_intervals_equal_scipys(seed, n):
-    first, second = map(pd.Series, np.random.default_rng(seed).normal(60, 3, (2, n)))
-    assert spread(first) == pytest.approx((stats.tmean(first), stats.tstd(first), n))
-    difference, test = paired(first, second[::-1]), stats.ttest_rel(first, second)
-    assert (difference.low, difference.high) == pytest.approx(tuple(test.confidence_interval(0.95)))
-    assert (difference.verdict == "within noise") == (test.pvalue > 0.05)
+def test_spreads_equal_scipys(seed, n):
+    values = np.random.default_rng(seed).normal(60, 3, n)
+    assert spread(values) == pytest.approx((stats.tmean(values), stats.tstd(values), n))
 
 
-def test_one_seed_or_two_equal_differences_give_no_verdict():
-    assert paired(pd.Series([70.0]), pd.Series([60.0])).verdict == "too few seeds to tell"
-    assert paired(pd.Series([61.0, 66.0]), pd.Series([60.0, 65.0])).verdict == "too few seeds to tell"
-
-
-def test_a_planted_effect_is_found_under_larger_differences_between_seeds():
-    random = np.random.default_rng(1)
-    study = Study(
-        made_up(
-            grid(rank=[1, 5, 10], other=[0, 1]),
-            lambda v, seed: 50 + 8 * seed - 2 * (v["rank"] == 1) + random.normal(0, 0.3),
-            defaults={"rank": 10, "other": 0},
-        )
+def test_a_planted_effect_is_found_and_all_the_tables_share_one_error(drawn):
+    files = made_up(
+        grid(rank=[1, 5, 10], other=[0, 1]), noisy(lambda v: -2 * (v["rank"] == 1)), range(5), {"rank": 10, "other": 0}
     )
-    rank, other = map(axis_table, study.axes())
-    assert cells(rank, "Verdict") == ["worse", "within noise", "default"] and cells(rank, "n") == [5] * 3
+    study = Study(files)
+    rank, other = sensitivity(study).tables
+    assert cells(rank, "Verdict") == ["worse", "within noise", "reference"] and cells(rank, "n") == [5] * 3
     assert cells(rank, "Δ test last")[0].low < -2 < cells(rank, "Δ test last")[0].high
-    assert cells(other, "Verdict") == ["default", "within noise"]
-    assert "Worse than rank=10, other=0: rank=1" in results(study).answer
+    assert cells(other, "Verdict") == ["reference", "within noise"]
+    expected = compare(files.results, reference=files.description["default_setting"], comparisons=5 + 2 + 1)
+    assert cells(named(results(study), "differences"), "p") == pytest.approx(expected["p"].tolist())
 
 
-def test_with_no_effect_about_one_comparison_in_twenty_is_called():
-    random, called = np.random.default_rng(0), 0
-    for _ in range(200):
-        (axis,) = Study(made_up(grid(rank=[1, 5]), lambda _, seed: 50 + seed + random.normal(), range(3))).axes()
-        called += cells(axis_table(axis), "Verdict")[1] != "within noise"
-    assert 3 <= called <= 19
+def test_the_headline_reads_as_sentences():
+    files = made_up(
+        grid(rank=[10, 1, 20]),
+        lambda v, seed: 70.0 + seed - 9 * (v["rank"] == 1) + (v["rank"] == 20) * seed / 2,
+        range(3),
+    )
+    assert results(Study(files)).answer == (
+        "Compared with rank=10 (the default), rank=1 is 9.0 points worse; rank=20 is within noise. "
+        "The best by validation is rank=20, with a last test accuracy of 71.50 ± 1.50 over 3 seeds. "
+        "A true difference under about 1.1 points could have been missed; "
+        "about 8 seeds would settle the gap to rank=20 (+0.5)."
+    )
 
 
-def test_without_the_default_the_reference_is_the_best_by_validation():
-    files = made_up(grid(rank=[1, 5]), lambda v, seed: 50 + v["rank"] + seed / v["rank"], defaults={"rank": 10})
+def test_without_the_default_the_reference_is_the_best_by_validation_and_every_pair_counts():
+    files = made_up(grid(rank=[1, 5, 2]), noisy(lambda v: v["rank"]), defaults={"rank": 10})
     files.results["test_last"] = 100 - files.results["val_last"]
-    (axis,) = Study(files).axes()
-    assert cells(axis_table(axis), "Verdict")[1] == "best by validation"
-    assert results(Study(files)).answer.startswith("Best by validation: rank=5")
+    section = results(Study(files))
+    assert cells(section.tables[0], "Verdict") == ["better", "reference", "better"]
+    expected = compare(files.results, reference=str({"rank": 5}), picked=True)
+    assert [each.low for each in cells(section.tables[1], "Δ test last")] == pytest.approx(expected["low"].tolist())
+    assert section.answer.startswith("Compared with rank=5 (the best by validation)")
 
 
-def test_unfinished_and_unread_rows_bias_no_mean():
+@pytest.mark.parametrize(
+    ("option", "in_file", "place"),
+    [
+        ((), None, 1),
+        (("train.lr=1e-3",), None, 3),  # The other key stays at its default.
+        (("lora.rank=1", "train.lr=0.001"), None, 2),
+        (("train.lr=0.001, lora.rank=1",), None, 2),
+        (("best",), {"lora.rank": 1}, 3),
+        ((), {"lora.rank": 1}, 0),
+    ],
+)
+def test_users_choose_the_reference(option, in_file, place):
+    space, defaults = grid(train__lr=[0.01, 0.001], lora__rank=[1, 10]), {"train.lr": 0.01, "lora.rank": 10}
+    files = made_up(space, noisy(lambda v: v["lora.rank"] - 300 * v["train.lr"]), range(2), defaults, reference=in_file)
+    assert verdicts_in(Study(files, options=ReportOptions(option))).index("reference") == place
+
+
+def test_a_reference_that_names_nothing_is_refused_as_an_option_and_remarked_in_a_study_file(tmp_path):
+    files = made_up(grid(rank=[1, 5]), noisy(lambda _: 0), reference={"rank": 7})
+    assert "The reference that was asked for, rank=7, has no finished run." in results(Study(files)).answer
+    with pytest.raises(InputError, match=r"names no setting.*'rank=1', 'rank=5'"):
+        write_report([files], Folder.at(tmp_path), ReportOptions(("rank=7",)))
+
+
+def test_unfinished_and_unread_rows_bias_no_mean(drawn):
     files = made_up(grid(rank=[1, 5], other=[0, 1]), lambda v, seed: 50.0 + 20 * v["other"])
     files.results.loc[3, ["status", "test_last", "val_last"]] = ["pruned", np.nan, np.nan]
-    table = axis_table(next(Study(files).axes()))
-    assert [each.mean for each in cells(table, "Test last")] == [58, 58] and cells(table, "Not finished") == [
-        "",
-        "1 pruned",
-    ]
+    table = sensitivity(Study(files)).tables[0]
+    assert [each.mean for each in cells(table, "Test last")] == [58, 58]
+    assert cells(table, "Not finished") == ["", "1 pruned"]
 
     files = made_up(grid(tau=[1, 5], weight=[0, 1]), lambda v, seed: 50.0 + v["weight"] * v["tau"])
     files.results.loc[files.results["weight"] == 0, ["unread", "setting"]] = "tau"
-    assert cells(axis_table(next(Study(files).axes())), "Δ test last")[1].mean == 4
+    assert cells(sensitivity(Study(files)).tables[0], "Δ test last")[1].mean == 4
     assert cells(results(Study(files)).tables[0], "n") == [5, 5, 5]
+
+
+def over_two_data_sets():
+    """The other method leads by 4 on the birds and trails by 4 on the cars, which are far easier."""
+    space = grid(data__path=["/data/birds", "/data/cars"], method=["gr-lora", "slca"])
+    effect = {"/data/birds": (0, 4), "/data/cars": (43, 39)}
+    return made_up(space, noisy(lambda v: effect[v["data.path"]][v["method"] == "slca"]), range(3))
+
+
+def test_differences_winners_and_fronts_stay_within_a_data_set(drawn):
+    study = Study(over_two_data_sets())
+    section = results(study)
+    assert cells(section.tables[0], "Data") == ["birds, 5 tasks"] * 2 + ["cars, 5 tasks"] * 2
+    assert verdicts_in(study) == ["reference", "better", "reference", "worse"]
+    birds, cars = section.answer.splitlines()
+    assert birds.startswith("birds, 5 tasks: ") and "validation is slca" in birds and "validation is gr-lora" in cars
+    assert cells(efficiency(study).tables[0], "Pareto") == ["", "all", "all", ""]
+    assert [table.name for table in sensitivity(study).tables] == ["sensitivity-method"]
+
+
+@pytest.mark.parametrize("axis", [{"data__tasks": [2, 10]}, {"method": ["gr-lora", "gpm"]}])
+def test_neither_numbers_of_tasks_nor_vits_and_small_nets_are_compared(axis):
+    section = results(Study(made_up(grid(**axis), noisy(lambda v: 20 * (v == grid(**axis)[0])))))
+    assert "Verdict" not in section.tables[0].header and len(set(cells(section.tables[0], "Data"))) == 2
+
+
+def test_the_small_nets_are_known_without_torch():
+    assert (set(SMALL_NETS), SMALL_NET_METHODS.keys() - VIT_METHODS) == (streams.SMALL_NETS, streams.SMALL_NET_METHODS)
+
+
+def test_each_data_set_has_a_panel_on_one_scale_with_nothing_above_100(drawn):
+    files = over_two_data_sets()
+    files.curves.loc[files.curves["value"] > 92, "value"] = 100.0  # Their mean and deviation add up to more.
+    curves(Study(files))
+    figure = drawn[0]
+    assert [plot.get_title() for plot in figure.axes] == ["birds, 5 tasks", "cars, 5 tasks"]
+    assert len({plot.get_ylim() for plot in figure.axes}) == 1 and not any(plot.get_legend() for plot in figure.axes)
+    assert max(path.vertices[:, 1].max() for band in figure.axes[1].collections for path in band.get_paths()) == 100
+
+
+def peaked(values, seed):
+    """Rank 1 needs four times the rate of rank 10, and is then as good."""
+    best = {1: 0.008, 10: 0.002, 20: 0.001}[values["lora.rank"]]
+    return 70.0 + seed - 4 * abs(np.log2(values["train.lr"] / best)) + 0.2 * (seed * values["lora.rank"] % 3)
+
+
+def test_a_retuned_study_is_judged_by_its_tuned_runs_beside_the_fixed_ones(drawn):
+    study = Study(retuned({1: 0.008, 10: 0.002, 20: 0.001}, peaked, tune_on={"tasks": 2}))
+    answer, (chosen, surface) = results(study).answer, tuned(study).tables
+    assert answer.startswith(
+        "With train.lr tuned for each setting, no setting is clearly better or worse than lora.rank=10"
+    )
+    assert "span 0.0 points when tuned, and 8.0 at train.lr=0.002" in answer and "only the first 2 tasks" in answer
+    assert "For lora.rank=20, the chosen value lies on the edge" in answer
+    assert cells(chosen, "Chosen train.lr") == ["0.008", "0.002", "0.001"]
+    assert cells(chosen, "On the edge") == ["", "", "lowest train.lr"]
+    assert [each.mean for each in cells(chosen, "Test fixed")] == pytest.approx([64.2, 72.2, 68.2])
+    assert surface.rows[0] == ["lora.rank=1", 58, 62, 66, 70, 66]
+    assert [each.name for each in tuned(study).charts] == ["tuned", "surface-train.lr"]
+
+
+def test_without_fixed_runs_the_nearest_tuning_run_stands_in_by_validation(drawn):
+    files = retuned({1: 0.008, 10: 0.002}, peaked, has_default=False)
+    files.description["variants"][""]["defaults"]["train.lr"] = 0.0029  # By ratio, 0.004 is nearer than 0.002.
+    chosen = tuned(Study(files)).tables[0]
+    assert [each.mean for each in cells(chosen, "Val fixed")] == [66, 66] and "Test fixed" not in chosen.header
+    assert "train.lr=0.004: the tuning run nearest" in chosen.note
+    assert [plot.get_ylabel().split()[1] for plot in drawn[0].axes] == ["test", "validation"]
+
+
+@pytest.mark.parametrize("status", ["pending", "failed"])
+@pytest.mark.parametrize("stages", [["confirmation"], ["confirmation", "search"]])
+def test_a_study_with_nothing_to_compare_yet_still_has_a_report(stages, status, drawn, tmp_path):
+    files = retuned({1: 0.008, 10: 0.002}, peaked)
+    files.results.loc[files.results["stage"].isin(stages), ["status", "val_last", "test_last"]] = status, np.nan, np.nan
+    answer = write_report([files], Folder.at(tmp_path)).answer
+    assert ("No run has finished." if "search" in stages else "Nothing has been confirmed") in answer
+    assert (tmp_path / "tables/surface-train.lr.csv").exists() == ("search" not in stages)
 
 
 def test_importance_finds_the_planted_key():
@@ -149,44 +221,63 @@ def test_importance_finds_the_planted_key():
     assert shares["lr"] > 0.7 and shares.sum() == pytest.approx(1)
 
 
-def test_the_pareto_front_and_parallel_efficiency():
+def test_the_pareto_front_ignores_time_and_workers_have_their_efficiency(drawn):
     assert pareto_front([60, 70, 65, 70, 60], [1, 3, 4, 5, 1]) == [True, True, False, False, True]
-    files = made_up(grid(workers=[1, 4]), lambda *_: 50.0)
+    files = made_up(grid(workers=[1, 4]), lambda v, _: 50.0 - v["workers"])
     files.results.loc[files.results["workers"] == 4, "seconds_total"] = 3.0
     (table,) = scaling(Study(files)).tables
     assert cells(table, "Speed-up") == [1, 3] and cells(table, "Efficiency (%)") == [100, 75]
+    assert cells(efficiency(Study(files)).tables[0], "Pareto") == ["all", ""]
 
 
-def test_a_published_figure_is_shown_only_for_its_own_protocol():
-    study = Study(made_up(grid(rank=[10]), lambda *_: 50.0))
-    study.definition["preset"] = "cifar100"
-    assert (
-        published(study, study.rows.assign(changed='{"data.tasks": 20, "data.validation": 0.1}'))
-        == "91.46 (GR-LoRA Table 1)"
-    )
-    assert published(study, study.rows.assign(changed='{"train.epochs": 1}')) == ""
+def test_a_power_law_on_one_seed_equals_scipys_regression():
+    sizes, figures = np.array([10.0, 20, 40, 80]), np.array([31.0, 24, 16, 13])
+    law, line = fit_power_law(sizes, np.zeros(4), figures), stats.linregress(np.log(sizes), np.log(figures))
+    assert (law.slope, law.slope_margin) == pytest.approx((line.slope, stats.t.isf(0.025, 2) * line.stderr))
+    assert np.log(law.at(1)[2]) == pytest.approx(line.intercept + stats.t.isf(0.025, 2) * line.intercept_stderr)
+    assert fit_power_law(sizes, np.zeros(4), figures - 13) is None
 
 
-@pytest.fixture(scope="module")
-def report(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("report")
+def test_each_method_has_its_own_law_and_one_that_bends_misses_the_largest_size(drawn):
+    random = np.random.default_rng(0)
+
+    def accuracy(values, seed):
+        images = values["data.train_per_class"]
+        error = 100 / images**0.5 if values["method"] == "gr-lora" else 100 / min(images, 40) ** 0.25
+        return 100 - error * (1 + seed / 5) * random.normal(1, 0.005)
+
+    files = made_up(grid(method=["gr-lora", "frozen"], data__train_per_class=[10, 20, 40, 160]), accuracy, range(3))
+    section = scaling(Study(files))
+    fits = pd.read_csv(io.StringIO(named(section, "scaling-fits").csv())).query("Figure == 'Test error (%)'")
+    straight, bent = fits.to_dict("records")
+    assert straight["Exponent low"] < -0.5 < straight["Exponent high"] < -0.49 and abs(straight["Miss (%)"]) < 2
+    assert bent["Setting"] == "frozen" and bent["Miss (%)"] == pytest.approx(100 * (4**-0.25 - 1), abs=2)
+    assert section.answer.startswith("gr-lora: Doubling the images multiplies the test error by 0.71 [")
+
+
+@pytest.mark.parametrize("archive", sorted((ROOT / "tests/released").glob("*.zip")), ids=lambda archive: archive.stem)
+def test_a_study_of_each_release_has_its_stream_and_its_default(archive, tmp_path):
+    shutil.unpack_archive(archive, tmp_path)
+    study = Study(read_folder(Folder.at(tmp_path / "study")))
+    assert list(study.streams.values()) == ["digits, 2 tasks"]
+    assert verdicts_in(study) == ["too few seeds to tell", "reference"]
+
+
+def test_a_report_on_several_studies_is_self_contained_and_keeps_text_as_text(tmp_path):
     studies = [
         made_up(grid(lora_rank=[1, 5]), lambda v, seed: 50.0 - v["lora_rank"] * seed, variant=name)
         for name in (NASTY, "")
     ]
-    write_report(studies, Folder.at(folder))
-    return folder
-
-
-def test_a_report_on_several_studies_is_self_contained_and_keeps_text_as_text(report):
+    write_report(studies, Folder.at(report := tmp_path))
     page = (report / "report.html").read_text()
     assert "<script>" not in page and "&lt;script&gt;" in page and "href=" not in page
     assert (
-        page.index("Best by validation") < page.index("<table>") and page.count('src="') == page.count('src="data:') > 0
+        page.index("best by validation") < page.index("<table>") and page.count('src="') == page.count('src="data:') > 0
     )
     table = pd.read_csv(report / "tables/all-studies.csv")
     assert table["Setting"][0] == f"'{NASTY}, lora_rank=1" and table["Test last"].tolist() == [48, 40] * 2
     assert "\\<script>" in (report / "tables/all-studies.md").read_text()
+    assert_compiles(report)
 
 
 def test_a_table_keeps_its_numbers_in_csv():
@@ -197,23 +288,6 @@ def test_a_table_keeps_its_numbers_in_csv():
         "Last std": pytest.approx(0.5**0.5),
     }
     assert table.markdown() == "| Setting | Last |\n|---|--:|\n| a | 1.50 ± 0.71 |\n"
-
-
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex and booktabs")
-def test_the_latex_compiles(report):
-    tables = "\n\n".join(f"\\input{{tables/{file.name}}}" for file in (report / "tables").glob("*.tex"))
-    (report / "paper.tex").write_text(
-        f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}\n{tables}\n\\end{{document}}"
-    )
-    done = subprocess.run(
-        ["pdflatex", "-halt-on-error", "paper.tex"],
-        cwd=report,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        stdin=subprocess.DEVNULL,
-    )
-    assert done.returncode == 0, done.stdout[-2000:]
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"])))

@@ -49,7 +49,9 @@ def test_many_settings_share_the_residual_variance_of_a_two_way_regression(picke
     found = compare(frame, reference=0, picked=picked)
     assert found["delta"].tolist() == pytest.approx(differences.mean().tolist())
     assert (found["high"] - found["delta"]).tolist() == pytest.approx(stats.t.isf(0.025 / count, degrees) * error)
-    assert found["p"].tolist() == pytest.approx(np.minimum(1, 2 * count * stats.t.sf(abs(found["delta"]) / error, degrees)))
+    assert found["p"].tolist() == pytest.approx(
+        np.minimum(1, 2 * count * stats.t.sf(abs(found["delta"]) / error, degrees))
+    )
     assert found["verdict"].tolist() == ["better", "worse", "within noise", "within noise"]
     assert compare(frame, reference=0, lower_is_better=True)["verdict"].tolist()[:2] == ["worse", "better"]
 
@@ -114,7 +116,9 @@ def test_bad_input_is_refused_with_its_fix(arguments, message):
 
 
 def test_comparing_and_reporting_import_no_training_library():
-    code = "import sys, grlora, grlora_analysis.report; grlora.compare; print({'torch', 'ray', 'mlflow'} & {*sys.modules})"
+    code = (
+        "import sys, grlora, grlora_analysis.report; grlora.compare; print({'torch', 'ray', 'mlflow'} & {*sys.modules})"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 

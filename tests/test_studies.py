@@ -17,7 +17,7 @@ def test_the_rank_sweep_fills_its_folder_and_mlflow_and_prints_only_its_own_line
     assert lines[0] == "Data: 6 of 10 classes; 72 training, 6 validation, 60 test images, of 1,797; no file left out."
     progress = [line for line in lines[2 : lines.index("")] if "% done" not in line]
     assert [line.split()[:2] for line in progress] == [[f"[{n}/8]", "finished"] for n in range(1, 9)]
-    assert "Best by validation: lora.rank=" in done.stdout and "grlora ui" in lines[-1]
+    assert "The best by validation is lora.rank=" in done.stdout and "grlora ui" in lines[-1]
 
     rows = pd.read_parquet("out/results.parquet")
     assert sorted(zip(rows["lora.rank"], rows["seed"], strict=True)) == [

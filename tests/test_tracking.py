@@ -10,13 +10,14 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 from helpers import options
-from services import all_runs
+from services import all_runs, mlflow_runs
 
 from grlora.errors import InputError
 from grlora.store.folder import Folder
 from grlora.testing import DIGITS
-from grlora.tracking import Entry, MlflowClient, Tracker, tracking_uri
+from grlora.tracking import Entry, MlflowClient, Tracker, latest_view, tracking_uri
 from grlora.tracking.store import experiment_name
+from grlora.tracking.views import NOTE
 
 SMALL = DIGITS | {"method": "gpm", "train.epochs": 1}
 TRAIN = ["train", *options(SMALL), "--output"]
@@ -153,3 +154,22 @@ def test_a_param_that_an_earlier_release_spelt_otherwise_stays(workplace):
         tracker = Tracker("owner", Folder.at("run"), Entry("run", "finished", {"projector.kind": kind}))
         assert "not up to date" not in tracker.close()
     assert [run.data.params for run in all_runs()] == [{"projector.kind": "/home/me/soft.py:Soft"}]
+
+
+def test_the_printed_link_opens_on_the_studys_runs_with_its_keys_and_its_conclusion(study):
+    question = "Is ![it](http://127.0.0.1/x) <b>*so*</b>?"
+    study({"question": question, "set": SMALL, "space": {"train.lr": [0.0001, 0.05]}})
+    client, parent, _ = mlflow_runs()
+    experiment, link = client.get_experiment_by_name("grlora"), study.output.split()[-1]
+    assert link.endswith(latest_view())
+    view = json.loads(json.loads(experiment.tags[f"mlflow.sharedViewState.{link.split('=')[-1]}"])["state"])
+    runs = client.search_runs([experiment.experiment_id], view["searchFilter"], order_by=[f"{view['orderByKey']} DESC"])
+    assert [run.data.params["train.lr"] for run in runs] == ["0.05", "0.0001"] and not view["orderByAsc"]
+    assert {"params.`train.lr`", "metrics.`test_last`", "attributes.`Dataset`"} <= set(view["selectedColumns"])
+    assert [each.dataset.name for run in runs for each in run.inputs.dataset_inputs] == ["digits"] * 2
+    assert all("best by validation is train.lr=0.05" in tags[NOTE] for tags in (experiment.tags, parent.data.tags))
+    assert parent.data.tags[NOTE].startswith(r"Is ![it\](http://127.0.0.1/x) &lt;b&gt;\*so\*")
+
+    client.set_experiment_tag(experiment.experiment_id, NOTE, "My own words.")
+    study({"set": SMALL, "space": {"train.lr": [0.0001, 0.05]}})
+    assert client.get_experiment_by_name("grlora").tags[NOTE] == "My own words."

@@ -34,4 +34,6 @@ def study_entry(record: Record, status: str, answer: str = "") -> Entry:
     name, model = f"{definition.name} on {definition.preset}", record.folder / "model" if answer else None
     # Until the study has written its report again, the one in the folder may hold pictures from `report --images`.
     files = [file for file in published_files(record.folder) if answer or file != "report.html"]
-    return Entry(name, status, tags=tags, files=(record.folder, files), model=model, columns=_columns(record), conclusion=answer)
+    return Entry(
+        name, status, tags=tags, files=(record.folder, files), model=model, columns=_columns(record), conclusion=answer
+    )

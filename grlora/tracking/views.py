@@ -43,7 +43,9 @@ def save_view(client: MlflowClient, experiment: str, parent: RunInfo, columns: l
 
 def description(*paragraphs: str) -> str:
     """Plain text as the Markdown that MLflow renders."""
-    escaped = (re.sub(r"[\\*`|~]|\](?=\()|(?<![^\W_])_|^[#+-]", r"\\\g<0>", html.escape(each, False)) for each in paragraphs)
+    escaped = (
+        re.sub(r"[\\*`|~]|\](?=\()|(?<![^\W_])_|^[#+-]", r"\\\g<0>", html.escape(each, False)) for each in paragraphs
+    )
     return "\n\n".join(filter(None, escaped))[:MOST_CHARACTERS]
 
 
