@@ -5,7 +5,7 @@ import statistics
 
 from grlora.comparison import BETTER, MOST_SEEDS, TOO_FEW, WITHIN_NOISE, WORSE
 from grlora_analysis.data import Setting, Study, finished
-from grlora_analysis.references import BEST, CHOSEN, wish_of
+from grlora_analysis.references import BEST, CHOSEN, DEFAULT, PICKED, wish_of
 from grlora_analysis.sampling import predictions_of
 from grlora_analysis.tuned import edge_warning, fixed_rate_remark
 from grlora_analysis.verdicts import Difference, Group, verdicts
@@ -16,6 +16,8 @@ MOST_NAMED = 3
 
 def _name(setting: Setting) -> str:
     """Where each variant has had a search, its best goes by the variant's name."""
+    if setting["label"] == "best":
+        return "the search's best"
     return quoted(setting["label"].replace(", best", "") if setting["role"] == "best" else setting["label"])
 
 
@@ -34,7 +36,7 @@ def _clauses(group: Group, verdict: str) -> list[str]:
 def _conclusion(group: Group) -> str:
     """A clause, for the caller to begin a sentence with."""
     why = group.contrast.why
-    reference = _name(group.reference) + f" ({why})" * (why != CHOSEN)
+    reference = _name(group.reference) + f" ({why})" * (why in (DEFAULT, PICKED))
     unclear, unknown = _with(group, WITHIN_NOISE), _with(group, TOO_FEW)
     if clear := _clauses(group, BETTER) + _clauses(group, WORSE):
         named = joined([_name(setting) for setting, _ in unclear])
@@ -56,30 +58,32 @@ def _accuracy(setting: Setting) -> str:
     return f"a last test accuracy of {setting.spread('test_last')} over {counted(len(setting.done), 'seed')}"
 
 
+def _missed(opens: list[list[tuple[Setting, Difference]]]) -> str:
+    """What could have been missed, given the differences within noise on each stream."""
+    reaches = sorted(statistics.median(each.detectable for _, each in open_) for open_ in opens)
+    if reaches[-1] >= 100:
+        return "With so few seeds, even a large difference could have been missed"
+    size = " to ".join(dict.fromkeys(f"{reach:.1f}" for reach in (reaches[0], reaches[-1])))
+    return f"A true difference under about {size} points could have been missed"
+
+
 def _power(open_: list[tuple[Setting, Difference]], is_named: bool = True) -> str:
     """What the study could have missed, and what would settle the nearest of its open differences."""
     if not open_:
         return ""
-    reach = statistics.median(each.detectable for _, each in open_)
     setting, nearest = min(open_, key=lambda pair: pair[1].seeds_needed)
-    size = f"A true difference under about {reach:.1f} points" if reach < 100 else "With so few seeds, any difference"
     if math.isinf(nearest.seeds_needed):
-        return f"{size} could have been missed; the gaps seen here would take over {MOST_SEEDS} seeds to settle."
+        return f"{_missed([open_])}; the gaps seen here would take over {MOST_SEEDS} seeds to settle."
     gap = f"the gap to {_name(setting)} ({nearest.delta:+.1f})" if is_named else "this one"
-    return f"{size} could have been missed; about {nearest.seeds_needed:.0f} seeds would settle {gap}."
+    return f"{_missed([open_])}; about {nearest.seeds_needed:.0f} seeds would settle {gap}."
 
 
 def _power_over(groups: list[Group]) -> str:
     """One sentence for several streams."""
-    unclear = filter(None, (_with(group, WITHIN_NOISE) for group in groups))
-    reaches = sorted(min(statistics.median(each.detectable for _, each in open_), 100) for open_ in unclear)
-    if len(groups) < 2 or not reaches:
+    opens = list(filter(None, (_with(group, WITHIN_NOISE) for group in groups)))
+    if len(groups) < 2 or not opens:
         return ""
-    size = " to ".join(dict.fromkeys(f"{reach:.1f}" for reach in (reaches[0], reaches[-1])))
-    return (
-        f"True differences under about {size} points could have been missed; "
-        "the table of differences gives the seeds that would settle each."
-    )
+    return f"{_missed(opens)}; the table of differences gives the seeds that would settle each."
 
 
 def _sampling(study: Study, reference: Setting, pairs: list[tuple[Setting, Difference]]) -> str:
@@ -117,8 +121,8 @@ def _comparison(study: Study, group: Group, condition: str, is_alone: bool) -> s
 
 def _search(study: Study, group: Group) -> str:
     best = next((setting for setting in group.settings if setting["role"] == "best"), None)
-    if best is None:
-        return ""
+    if best is None or group.contrast.why != DEFAULT:
+        return _comparison(study, group, "on fresh seeds", is_alone=True)
     search = " for ".join(filter(None, ("the search", best["variant"])))
     if (difference := group.contrast.differences.get(best["setting"])) is None:
         return _opening(study, best, "", f"{search} chose the defaults, with {_accuracy(best)}.")
@@ -146,24 +150,25 @@ def progress_note(study: Study) -> str:
     return f"The study has {counted(left, 'row')} still to finish, so this may change.\n" if left else ""
 
 
+def _failures(study: Study) -> str:
+    """A setting that diverges on some seeds looks better than it is."""
+    count = sum(run["status"] == "failed" for setting in study.settings for run in setting.runs)
+    return f"These figures leave out {counted(count, 'run')} that failed." if count and study.done_by_stream else ""
+
+
 def headline(study: Study) -> str:
     found = verdicts(study)
-    groups = found.searched_groups if study.is_adaptive else found.groups
-    if study.is_adaptive and not groups:
-        lines = [_search(study, group) for group in found.groups]
+    groups = found.searched_groups or found.groups
+    if study.is_adaptive and not found.searched_groups:
+        lines = [_search(study, group) for group in groups]
     else:
         condition = f"with {joined(study.retuned)} tuned for each setting" if study.retuned else ""
         condition = "after a search for each" if study.is_adaptive else condition
         lines = [*(_comparison(study, group, condition, len(groups) == 1) for group in groups), _power_over(groups)]
-    if not any(lines):
-        is_searching = finished(study.searched) and not study.done_by_stream
-        lines = ["Nothing has been confirmed on fresh seeds yet." if is_searching else _uncompared(study)]
-    return "\n".join(filter(None, [*lines, edge_warning(study), _missing_reference(study, groups)]))
-
-
-def _uncompared(study: Study) -> str:
     if not study.done_by_stream:
-        return "No run has finished."
-    return (
-        "The search's best and its defaults have not both finished on one data set and stream, so they do not compare."
-    )
+        lines = [
+            "Nothing has been confirmed on fresh seeds yet." if finished(study.searched) else "No run has finished."
+        ]
+    elif not groups:
+        lines = ["No two of the searches' results are on one data set and stream, so none are compared."]
+    return "\n".join(filter(None, [*lines, _failures(study), edge_warning(study), _missing_reference(study, groups)]))

@@ -41,9 +41,8 @@ class Entry:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """Equal for the same setting in two studies. `changed` lacks the precision and the like."""
-        given = {key: self.setting["values"].get(key) for key in ("train.precision", "workers")}
-        return self.name, self.setting["method"], self.setting["changed"], str(given)
+        """Equal for the same setting in two studies, on the same data, weights and plug-ins."""
+        return self.name, self.setting["setting"], self.setting["precision"]
 
 
 def _name(study: Study, setting: Setting, telling: set[str]) -> str:
@@ -52,11 +51,9 @@ def _name(study: Study, setting: Setting, telling: set[str]) -> str:
     varied = [] if study.is_adaptive else [key for key in study.varied(variant) if key not in (*STREAM_KEYS, "method")]
     own = study.definition["variants"].get(variant, {}).keys() - {*study.varied(variant), *STREAM_KEYS, "method"}
     method = METHOD_TITLES.get(run["method"], run["method"])
-    parts = [variant if own else method]
-    parts += [
-        study.assignment(key, run) for key in varied if reads(run, key) and run[key] != study.default(variant, key)
-    ]
     changed = changes(study, setting)
+    moved = changed.keys() | {key for key in varied if key in UNLISTED and run[key] != study.default(variant, key)}
+    parts = [variant if own else method, *(study.assignment(key, run) for key in varied if key in moved)]
     parts += [f"{key}={describe(changed[key])}" for key in sorted(telling & changed.keys() - {*varied, *study.retuned})]
     is_tuned = run["role"] == "best"
     return ", ".join(parts) + " (tuned)" * is_tuned + KEEPS_IMAGES * (run["method"] in study.image_keepers)
@@ -86,7 +83,7 @@ def _column(entries: list[Entry], studies: Sequence[Study]) -> list[Entry]:
         entry.name = _name(entry.study, entry.setting, telling)
     merged = []
     for first, *rest in grouped(entries, lambda entry: entry.identity).values():
-        runs = [run | {key: first.setting[key] for key in ("label", "setting")} for e in rest for run in e.setting.done]
+        runs = [run | {"label": first.setting["label"]} for entry in rest for run in entry.setting.done]
         merged.append(Entry(first.study, settings_of(first.setting.done + runs)[0], first.name))
     for same in grouped(merged, lambda entry: entry.name).values():
         is_one_study = len({entry.study for entry in same}) < len(same)

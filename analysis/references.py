@@ -96,7 +96,8 @@ def choose_reference(study: Study, settings: Sequence[Setting]) -> tuple[Setting
         # A name means its own setting before it means any with that method.
         return min(wanted, key=lambda each: (each["label"] not in wish.names, _departures(study, each, keys))), CHOSEN
     if study.is_adaptive:
-        return settings[0], FIRST
+        default = next((setting for setting in settings if setting["role"] == "default"), None)
+        return (default, DEFAULT) if default else (settings[0], FIRST)
     by_hash = sorted(settings, key=lambda setting: setting["setting"] != study.description["default_setting"])
     if default := next((setting for setting in by_hash if not _departures(study, setting, keys)), None):
         return default, DEFAULT

@@ -90,9 +90,9 @@ def _group(study: Study, settings: list[Setting], reference: Setting, why: str) 
 
 
 def _groups(study: Study) -> Iterator[Group]:
-    """A grid has one for each stream. A search has one for each variant, against its own defaults."""
+    """One for each stream. Searches have one for each variant, against its own defaults."""
     for settings in study.done_by_stream.values():
-        if not study.is_adaptive:
+        if not study.is_adaptive or len(study.description["variants"]) == 1:
             yield _group(study, settings, *choose_reference(study, settings))
             continue
         for own in grouped(settings, lambda setting: setting["variant"]).values():

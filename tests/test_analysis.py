@@ -126,6 +126,8 @@ def test_unfinished_and_unread_rows_bias_no_mean(drawn):
     table = sensitivity(Study(files)).tables[0]
     assert [each.mean for each in cells(table, "Test last")] == [58, 58]
     assert cells(table, "Not finished") == ["", "1 pruned"]
+    files.results.loc[3, "status"] = "failed"
+    assert results(Study(files)).answer.endswith("These figures leave out 1 run that failed.")
 
     files = made_up(grid(tau=[1, 5], weight=[0, 1]), lambda v, seed: 50.0 + v["weight"] * v["tau"])
     files.results.loc[files.results["weight"] == 0, ["unread", "setting"]] = "tau"
@@ -209,6 +211,24 @@ def test_a_study_with_nothing_to_compare_yet_still_has_a_report(stages, status, 
     answer = write_report([files], Folder.at(tmp_path)).answer
     assert ("No run has finished." if "search" in stages else "Nothing has been confirmed") in answer
     assert (tmp_path / "tables/surface-train.lr.csv").exists() == ("search" not in stages)
+
+
+@pytest.mark.parametrize(
+    ("roles", "option", "opening"),
+    [
+        (["best", "runner-up 1", "default"], (), "The search beat the defaults on fresh seeds"),
+        (["best", "runner-up 1"], (), "On fresh seeds, compared with the search's best, runner-up 1 is 5."),
+        (
+            ["best", "runner-up 1", "default"],
+            ("runner-up 1",),
+            "On fresh seeds, compared with runner-up 1, the search's",
+        ),
+    ],
+)
+def test_a_search_is_judged_on_its_fresh_seeds(roles, option, opening):
+    files = made_up(grid(lr=range(len(roles))), noisy(lambda v: -5.5 * v["lr"]), search="tpe")
+    files = files._replace(results=files.results.assign(stage="confirmation", role=roles * 5))
+    assert results(Study(files, options=ReportOptions(option))).answer.startswith(opening)
 
 
 def test_importance_finds_the_planted_key():

@@ -17,6 +17,7 @@ def study_of(preset, space, seeds=range(3), **definition):
         return 80.0 + seed + LEADS[values.get("method", "gr-lora")] - values.get("data.tasks", 0) / 10
 
     files = made_up(space, accuracy, seeds, {key: DEFAULTS[key] for key in space[0]}, preset=preset, **definition)
+    files.results["setting"] = files.results["method"] + files.results["changed"]
     files.results["keeps_images"] = files.results["method"] == "joint"
     return files
 
