@@ -99,7 +99,9 @@ def study(grlora, monkeypatch):
     def run_trials(plan, output, placement, tracker, listener):
         from grlora.study.schedule import Schedule
 
-        schedule = Schedule(plan, output, 1, Allocation(1, 0, 1), tracker, listener)
+        allocation = Allocation(1, 0, 1)
+        precision = runner._precision(plan, placement, allocation)
+        schedule = Schedule(plan, output, 1, allocation, tracker, listener, precision)
         while job := schedule.start_next("trial"):
             if len(call.jobs) == call.limit:
                 raise KeyboardInterrupt

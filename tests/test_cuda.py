@@ -165,6 +165,6 @@ def test_joined_batches_are_evaluated_as_separate_ones(monkeypatch):
 
 @pytest.mark.slow
 def test_a_study_finds_the_gpu(command):
-    arguments = ["study", "rank_sweep", *options(VIT), "--seeds", 1, "--output", "out"]
+    arguments = ["study", "rank_sweep", *options(VIT | {"train.lr": 0.002}), "--seeds", 1, "--output", "out"]
     assert "0.25 GPU" in command("-m", "grlora", *arguments, CUDA_VISIBLE_DEVICES="0").stdout
     assert set(pd.read_parquet("out/results.parquet")["device"]) == {torch.cuda.get_device_name()}

@@ -40,7 +40,7 @@ def test_checkpoints_hold_no_backbone_and_do_not_grow(tmp_path):
     train(tiny(data__classes=10, data__tasks=5), tmp_path)
     sizes = [sum(tensor.numel() for tensor in task.values()) for task in checkpoints(tmp_path)]
     assert len(set(sizes[1:])) == 1 and sizes[1] < 50_000
-    assert {file.suffix for file in tmp_path.rglob("*.*")} == {".json", ".safetensors"}
+    assert {file.suffix for file in tmp_path.rglob("*.*")} == {".json", ".parquet", ".safetensors"}
 
 
 def test_a_damaged_checkpoint_is_trained_again(tmp_path):
@@ -181,7 +181,8 @@ def test_a_papers_preset_evaluates_by_batch_but_its_model_does_not(tmp_path):
     ("config", "earlier", "message"),
     [
         (tiny("gpm", model__name="alexnet", model__image_size=20, train__epochs=1), {"workers": 2}, "--workers 2"),
-        (tiny(), {"device": "NVIDIA H100"}, "device GPU"),
+        (tiny(), {"precision": "bf16"}, "computed in bf16"),
+        (tiny(), {"device": "NVIDIA H100", "precision": None}, "computed in bf16-mixed"),
         (tiny(train__precision="fp32"), {"device": "NVIDIA H100", "workers": 2}, None),
     ],
 )

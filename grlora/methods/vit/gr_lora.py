@@ -53,7 +53,7 @@ class Modular(LoraMethod):
 
     def begin_task(self, task: Task) -> None:
         super().begin_task(task)
-        if self.modules and self.config.of(Lms).weight:
+        if self.modules and self.config.effective().get("lms.weight"):
             train, random = self.config.train, task.random(self.config.seed, "lms")
             steps = train.epochs * math.ceil(len(task.train) / train.batch_size)
             self.old_modules = Draws(self.modules, random.integers(len(self.modules), size=steps), self.device)
