@@ -8,8 +8,8 @@ seeds: [1993] # The rate is chosen on this one, and three fresh ones are reporte
 when:
   quick:
     retune:
-      train.lr: {low: 2.0e-3, high: 5.4e-2, log: true}
-    trials: 4
+      train.lr: {low: 2.0e-3, high: 1.8e-2, log: true}
+    trials: 3
     confirm: {defaults: false}
   untuned: # With --set train.lr=RATE.
     seeds: [1993, 1996, 1997]

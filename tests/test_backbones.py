@@ -75,8 +75,8 @@ def test_it_equals_timms_before_training_and_after_merging(name, size, targets):
 
 def test_pretrained_weights_equal_timms_at_another_image_size():
     config = resolve("quick", {})
-    backbone, images = Backbone(config, CPU), torch.randn(2, 3, 48, 48, generator=torch.Generator().manual_seed(0))
-    theirs = timm.create_model(config.model.name, pretrained=True, img_size=48, num_classes=0).eval()
+    backbone, images = Backbone(config, CPU), torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    theirs = timm.create_model(config.model.name, pretrained=True, img_size=32, num_classes=0).eval()
     assert_near(backbone.features(backbone.embed(images), backbone.pretrained), theirs(images), 1e-5)
 
 

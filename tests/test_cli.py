@@ -64,7 +64,7 @@ def test_help_imports_no_torch_and_the_loop_no_ray_or_mlflow(command):
         ("study rank_swep", "Did you mean 'rank_sweep'"),
         ("study rank_sweep --set method=gpm", "lora.rank would have no effect"),
         ("study rank_sweep --space projector.zeta=0.5,0.9", "projector.zeta would have no effect"),
-        ("study rank_sweep --trials 5", "no effect on a grid"),
+        ("study ablation --trials 5", "no effect on a grid"),
         ("study rank_sweep --seeds 1,x", "seeds"),
         ("study ablation --set method=gr-lora", "defines the variant"),
         ("study joint_search --set eval.every=0", "Pruning needs evaluations"),

@@ -197,7 +197,16 @@ def test_an_installed_wheel_sweeps_a_plug_in_on_two_nodes_that_cannot_see_its_fi
     for _ in range(2):
         services.node(1, prefix=with_own_mounts("mount -t tmpfs none private"), **site)
     sweep = ["--set", "method=private/distil.py:Distil", "--set", "lora.rank=4", "--space", "distil.weight=0,10"]
-    arguments = ["study", "rank_sweep", *sweep, *options(VIT), "--seeds", 1, "--address", services.address]
+    arguments = [
+        "study",
+        "rank_sweep",
+        *sweep,
+        *options(VIT | {"train.lr": 0.002}),
+        "--seeds",
+        1,
+        "--address",
+        services.address,
+    ]
     output = ending(services.start(sys.executable, "site/bin/grlora", *arguments, "--output", "out", **site))
     assert "Running up to 2" in output and pd.read_parquet("out/results.parquet")["distil.weight"].tolist() == [0, 10]
     shutil.rmtree("private", ignore_errors=True)

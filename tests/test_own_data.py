@@ -149,7 +149,21 @@ def test_missing_weights_and_credentials_in_settings_are_refused(command):
 @pytest.mark.slow
 def test_a_studys_winner_is_an_mlflow_model_without_a_pickle(images, services, command):
     settings = options(TINY_VIT | {"data.path": "images"})
-    command("-m", "grlora", "study", "rank_sweep", "--preset", "folder", *settings, "--seeds", 1, "--output", "out")
+    command(
+        "-m",
+        "grlora",
+        "study",
+        "rank_sweep",
+        "--preset",
+        "folder",
+        *settings,
+        "--seeds",
+        1,
+        "--set",
+        "train.lr=0.002",
+        "--output",
+        "out",
+    )
     client, parent, _ = mlflow_runs()
     uri, files = f"runs:/{parent.info.run_id}/model", sorted(Path("images").glob("*/0.png"))
     expected = load("out/model").predict(files)

@@ -7,11 +7,12 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import yaml
-from helpers import ROOT, write_classes
+from helpers import ROOT, options, write_classes
 from services import assert_mlflow_mirrors
 
 from grlora import load
 from grlora.errors import InputError
+from grlora.study.requests import request_run
 from grlora.testing import result_of
 
 ARCHIVES = sorted((ROOT / "tests/released").glob("*.zip"))
@@ -68,7 +69,7 @@ def test_its_study_is_extended_and_mended_with_its_own_defaults(study, stored):
     assert job["configs"][0]["seed"] == 7
     if stored >= "0.3.0":
         return
-    assert "defaults of grlora 0.2" in study.output
+    assert "defaults that it began with" in study.output
     assert (job["configs"][0]["train.last_batch"], job["configs"][0]["augment.test_crop"]) == ("full", None)
     assert yaml.safe_load(Path("study/best.yaml").read_text())["set"]["train.last_batch"] == "full"
 
@@ -96,3 +97,24 @@ def test_its_batch_norm_model_answers_in_company_and_refuses_without():
     for few in (files[:1], files[:5], files[:1] * 40):
         with pytest.raises(InputError, match="Train it again"):
             model.predict(few, 1)
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[2:3], ids=lambda archive: archive.stem, indirect=True)
+def test_its_rank_sweep_is_continued_as_the_grid_that_it_was(grlora):
+    before, settings = (
+        pd.read_parquet("rank-sweep/results.parquet"),
+        yaml.safe_load(Path("rank-sweep/best.yaml").read_text())["set"],
+    )
+    del settings["lora.rank"]
+    for _ in range(2):
+        status, output, _ = grlora("study", "rank_sweep", *options(settings), "--output", "rank-sweep")
+        assert status == 0 and "Running" not in output
+        assert pd.read_parquet("rank-sweep/results.parquet")[before.columns].equals(before)
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[2:3], ids=lambda archive: archive.stem, indirect=True)
+def test_its_run_on_quick_keeps_its_image_size():
+    marker = json.loads(Path("small-net/run.json").read_text())
+    marker["settings"]["model.image_size"] = 48
+    Path("small-net/run.json").write_text(json.dumps(marker))
+    assert [request_run(None, {}, name).config.model.image_size for name in ("small-net", "new")] == [48, 32]

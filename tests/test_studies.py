@@ -11,7 +11,9 @@ TINY = {key: value for key, value in VIT.items() if key not in ("data.tasks", "d
 
 
 def test_the_rank_sweep_fills_its_folder_and_mlflow_and_prints_only_its_own_lines(command):
-    done = command(ROOT / "studies/rank_sweep.py", *options(VIT), "--output", "out")
+    done = command(
+        ROOT / "studies/rank_sweep.py", *options(VIT | {"train.lr": 0.002}), "--seeds", "1993,1996", "--output", "out"
+    )
     lines = done.stdout.splitlines()
     assert done.stderr == "" and "\x1b" not in done.stdout and lines[1].startswith("Running up to")
     assert lines[0] == "Data: 6 of 10 classes; 72 training, 6 validation, 60 test images, of 1,797; no file left out."
@@ -77,5 +79,6 @@ def test_each_study_runs_in_a_tiny_form(name, arguments, rows, files, command):
 def test_an_installed_package_holds_the_studies_and_runs_one(origin, command, workplace):
     site = install(origin, command)
     assert str(workplace) in command("-c", "import grlora_search_spaces as s; print(s.__file__)", **site).stdout
-    command("site/bin/grlora", "study", "rank_sweep", *options(VIT), "--seeds", 1, "--output", "out", **site)
+    small = ["--space", "lora.rank=1,5", "--retune", "train.lr=0.002,0.01", "--fresh-seeds", "1,2"]
+    command("site/bin/grlora", "study", "rank_sweep", *options(VIT), *small, "--output", "out", **site)
     assert "lora.rank" in command("site/grlora_analysis/sensitivity.py", "out", **site).stdout

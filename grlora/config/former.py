@@ -1,4 +1,4 @@
-"""Defaults that have changed since format 1. What was stored in it continues with the ones that it began with."""
+"""Defaults that have changed since earlier formats. What was stored in one continues with the ones that it began with."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,12 +11,17 @@ ADDED |= {"data.stop_after": None}
 CHANGED = ("model.mean", "model.std", "augment.test_crop")
 
 
+def quick_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """What to lay over today's `quick` to continue a run of format 2, given its settings."""
+    return {"model.image_size": stored["model.image_size"]} if stored["data.source"] == "digits" else {}
+
+
 def former_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     """What to lay over today's preset to continue a run of format 1, given its settings."""
     changed = (
         (*CHANGED, "data.train_per_class", "data.test_per_class") if stored["data.source"] == "digits" else CHANGED
     )
-    return ADDED | {key: stored[key] for key in changed}
+    return ADDED | {key: stored[key] for key in changed} | quick_defaults(stored)
 
 
 def without_added(settings: Mapping[str, Any]) -> dict[str, Any]:

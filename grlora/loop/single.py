@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from grlora.config import Config
-from grlora.config.former import former_defaults
+from grlora.config.former import former_defaults, quick_defaults
 from grlora.loop.export import export_model
 from grlora.loop.fit import Progress
 from grlora.loop.head_stage import head_key
@@ -27,13 +27,15 @@ from grlora.runtime import distributed
 from grlora.runtime.versions import VERSION
 from grlora.store.folder import Folder
 
-FORMAT = 2  # Format 1 has other defaults.
+FORMAT = 3  # The earlier ones have other defaults.
 
 
 def kept_defaults(folder: Folder) -> dict[str, Any]:
     """The defaults that the run in `folder` began with, where today's differ."""
     stored = folder.read_versioned("run.json", FORMAT) if folder.has("run.json") else None
-    return former_defaults(stored["settings"]) if stored and stored["format"] == 1 else {}
+    if not stored or stored["format"] == FORMAT:
+        return {}
+    return (former_defaults if stored["format"] == 1 else quick_defaults)(stored["settings"])
 
 
 def config_for(

@@ -7,7 +7,7 @@ validation:
   data.val_per_class: 40
 methods:
   vit:
-    model.image_size: 48
+    model.image_size: 32
     augment.crop_scale: 0.8
     lms.trains: head
     train: {epochs: 4, batch_size: 24}

@@ -93,7 +93,7 @@ def _introduce(configs: list[Config], kept: dict[str, Any], listener: Listener) 
     for line in dict.fromkeys(map(data_summary, list(distinct.values())[:MOST_SUMMARIES])):
         listener.say(line)
     if kept:
-        listener.say("This output continues with the defaults of grlora 0.2. For today's, choose a new --output.")
+        listener.say("This output continues with the defaults that it began with. For today's, choose a new --output.")
     if remark := check_store(tracking_uri()):
         listener.say(remark)
 
