@@ -133,7 +133,7 @@ class Study:
         value = self.description["variants"][variant]["defaults"].get(key)
         return json.dumps(value) if isinstance(value, list) else value
 
-    def label(self, run: Run, left_out: Sequence[str] = ()) -> str:
+    def label(self, run: Run, left_out: Sequence[str] = (), has_variant: bool = True) -> str:
         variant, keys = run["variant"], self.varied(run["variant"])
         if self.is_adaptive:
             parts = [run["role"] if run["stage"] == "confirmation" else f"trial {run['trial']:.0f}"]
@@ -141,7 +141,7 @@ class Study:
             shown = [key for key in keys if reads(run, key) and key not in left_out]
             parts = [self.level(key, run[key]) if key == "method" else self.assignment(key, run) for key in shown]
             own = self.definition["variants"].get(variant, {}).keys()
-            if own and own <= {*keys, *left_out}:
+            if not has_variant or (own and own <= {*keys, *left_out}):
                 variant = ""  # The values say all that its name does.
         label = ", ".join(filter(None, [variant, *parts])) or run["method"]
         return label + KEEPS_IMAGES * (run["method"] in self.image_keepers and KEEPS_IMAGES not in label)

@@ -51,6 +51,8 @@ def _conclusion(group: Group) -> str:
 def _best(study: Study, group: Group) -> str:
     if (best := study.best(group.settings)) is None:
         return ""
+    if group.contrast.why == PICKED:
+        return f"The reference has {_accuracy(best)}."
     return f"The best by validation is {_name(best)}, with {_accuracy(best)}."
 
 

@@ -110,7 +110,7 @@ def write_report(sources: Sequence[StudyFiles], folder: Folder, options: ReportO
         paper.tables += together.tables
     else:
         # Over several streams, a paper's table is the quickest view of the results.
-        pages[0].sections.insert(1 if len(studies[0].streams) > 1 else len(ANALYSES), paper)
+        pages[0].sections.insert(2 if len(studies[0].streams) > 1 else len(ANALYSES), paper)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"base64": lambda content: base64.b64encode(content).decode(), "text": cell_text}
     template = environment.from_string(files("grlora_analysis").joinpath("report.html").read_text("utf-8"))

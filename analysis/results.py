@@ -28,6 +28,7 @@ METRICS_NOTE = (
     "Last is the accuracy after the last task, and average its mean over the tasks. BWT is the change in old tasks' "
     "accuracy, and Ω new the accuracy on each task just after it was learnt. n counts seeds."
 )
+TUNING_NOTE = " The verdicts are about the values that were chosen. Tuning on other seeds could choose others."
 DIFFERENCES_NOTE = (
     "p is corrected in the same way. Detectable is the true difference that this study would find four times in five, "
     "and seeds to settle is how many would make the Δ seen here detectable. Both are rough with few seeds."
@@ -64,7 +65,7 @@ def settings_table(study: Study) -> Table:
     header = ["Data", "Setting", *study.retuned, "n", *ACCURACIES]
     header += ["Δ test last", "Verdict", "Published last", "Not finished"]
     blocks = (list(map(line, settings)) for settings in study.by_stream.values())
-    note = f"{METRICS_NOTE} {found.note}".strip()
+    note = f"{METRICS_NOTE} {found.note}".strip() + TUNING_NOTE * bool(study.retuned and found.count)
     return Table.of_blocks("results", f"{title} (%, mean ± std over seeds)", header, blocks, labels=2, note=note)
 
 

@@ -27,7 +27,7 @@ from grlora_analysis.output import (
     writer,
 )
 from grlora_analysis.stats import spread
-from grlora_analysis.streams import stream_names
+from grlora_analysis.streams import Stream, stream_names
 from grlora_analysis.table import Table
 from grlora_analysis.words import joined
 
@@ -83,9 +83,12 @@ class Series:
 
 def _series(study: Study) -> Iterator[Series]:
     for key in SIZES if not study.is_adaptive else ():
-        runs = (run for run in finished(study.reported) if key in study.varied(run["variant"]))
-        left_out = (*STREAM_KEYS, key)
-        apart = grouped(runs, lambda r: (r["variant"], r["stream"].without(key), study.label(r, left_out)))  # noqa: B023
+        runs = [run for run in finished(study.reported) if key in study.varied(run["variant"])]
+        left_out, has_variants = (*STREAM_KEYS, key), len({run["variant"] for run in runs}) > 1
+        apart: dict[tuple[str, Stream, str], list[Run]] = {}
+        for run in runs:
+            label = study.label(run, left_out, has_variants)
+            apart.setdefault((run["variant"], run["stream"].without(key), label), []).append(run)
         streams, labels = stream_names(stream for _, stream, _ in apart), {label for *_, label in apart}
         for (variant, stream, label), own in apart.items():
             levels = study.by_level(key, (run for setting in settings_of(own) for run in setting.runs))
@@ -164,6 +167,15 @@ def _draw(plot: Axes, series: Series, measure: str, style: dict[str, Any]) -> An
     return handle
 
 
+def _ticks(sizes: np.ndarray) -> list[float]:
+    """The sizes, less those whose labels would run into the one before."""
+    ticks = [sizes.min()]
+    for size in np.unique(sizes):
+        if size / ticks[-1] > (sizes.max() / sizes.min()) ** 0.28:
+            ticks.append(size)
+    return ticks
+
+
 def _log_scale(plot: Axes, low: float, high: float) -> None:
     """With plain numbers, and enough of them."""
     steps = (1,) if high / low > 300 else (1, 2, 5) if high / low > 5 else (1, 1.5, 2, 3, 5, 7)
@@ -183,9 +195,9 @@ def _chart(every: list[Series]) -> Chart:
         for same, plot in zip(rows, plots[column :: len(MEASURES)], strict=True):
             for series in (series for series in same if series.label in labels):
                 handles[series.label] = _draw(plot, series, measure, line_style(labels.index(series.label)))
-            sizes = sorted({float(f"{size:.3g}") for series in same for size in series.points(measure)[0]})
+            sizes = _ticks(np.concatenate([series.points(measure)[0] for series in same]))
             plot.set(xscale="log", xlabel=SIZES[same[0].key][1], ylabel=measure)
-            plot.set_xticks(sizes, [f"{size:g}" for size in sizes])
+            plot.set_xticks(sizes, [f"{size:.0f}" if size >= 100 else f"{size:.3g}" for size in sizes])
             plot.xaxis.set_minor_locator(NullLocator())
             title_panel(plot, same[0].place)
             if (figures > 0).all():

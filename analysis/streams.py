@@ -15,6 +15,7 @@ from grlora_analysis.words import counted, describe
 # The catalogue of methods needs torch, so a test keeps these equal to it.
 SMALL_NETS = {"mlp", "alexnet", "lenet", "resnet18"}
 SMALL_NET_METHODS = {"gpm", "irgp", "irgp-exp", "trgp", "trgp-reg", "owm", "ewc", "er", "a-gem", "single-task"}
+VALIDATION = ["data.validation", "data.val_per_class"]
 FAMILY = "family"  # Small nets are told each image's task, and ViTs are not.
 
 
@@ -61,16 +62,22 @@ def stream_of(description: Mapping[str, Any], settings: Mapping[str, Any], tasks
     return Stream(texts, data_set_name(settings), int(count or 0))
 
 
+def _telling(keys: Iterable[str], streams: list[dict[str, str]]) -> list[str]:
+    return [key for key in keys if len({values[key] for values in streams}) > 1]
+
+
 def data_names(streams: Iterable[Stream]) -> dict[Stream, str]:
     """Each stream's data set, with whatever but the number of tasks tells it from the others on that data set."""
     streams, names = list(dict.fromkeys(streams)), {}
+    plain = [key for key in (*STREAM_KEYS, FAMILY) if key not in ("data.tasks", *VALIDATION)]
     for stream in streams:
+        own, keys = dict(stream.values), []
         alike = [dict(other.values) for other in streams if other.data_set == stream.data_set]
-        keys = [key for key in (*STREAM_KEYS, FAMILY) if key != "data.tasks" and len({v[key] for v in alike}) > 1]
-        if len({values["preset"] for values in alike}) > 1:
-            same = [values for values in alike if values["preset"] == dict(stream.values)["preset"]]
-            keys = ["preset", *(key for key in keys if len({values[key] for values in same}) > 1)]
-        details = ", ".join(f"{key.removeprefix('data.')}={dict(stream.values)[key]}" for key in keys)
+        # Later keys are named only where the earlier ones leave two streams alike.
+        for candidates in (["preset"], plain, VALIDATION):
+            keys += _telling(candidates, alike)
+            alike = [values for values in alike if all(values[key] == own[key] for key in keys)]
+        details = ", ".join(f"{key.removeprefix('data.')}={own[key]}" for key in keys)
         names[stream] = f"{stream.data_set} ({details})" if details else stream.data_set
     return names
 

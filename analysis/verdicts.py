@@ -178,7 +178,7 @@ class Verdicts:
             "Δ is the mean difference from the reference, paired by seed. Its 95% interval allows for all of this "
             f"study's {counted(self.count, 'comparison')}"
             + ", counting every pair where validation picked the reference" * picked
-            + ", so about one study in twenty shows a false verdict."
+            + ", so at most about one study in twenty shows a false verdict."
         )
 
 

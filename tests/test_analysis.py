@@ -153,8 +153,10 @@ def test_differences_winners_and_fronts_stay_within_a_data_set(drawn):
     assert [table.name for table in sensitivity(study).tables] == ["sensitivity-method"]
 
 
-@pytest.mark.parametrize("axis", [{"data__tasks": [2, 10]}, {"method": ["gr-lora", "gpm"]}])
-def test_neither_numbers_of_tasks_nor_vits_and_small_nets_are_compared(axis):
+@pytest.mark.parametrize(
+    "axis", [{"data__tasks": [2, 10]}, {"data__validation": [0.1, 0.5]}, {"method": ["gr-lora", "gpm"]}]
+)
+def test_runs_on_other_tasks_or_images_or_tested_otherwise_are_not_compared(axis):
     section = results(Study(made_up(grid(**axis), noisy(lambda v: 20 * (v == grid(**axis)[0])))))
     assert "Verdict" not in section.tables[0].header and len(set(cells(section.tables[0], "Data"))) == 2
 

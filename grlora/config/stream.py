@@ -6,10 +6,8 @@ from typing import Any
 
 from grlora.config.core import Data
 
-# The other data settings leave the classes, the tasks, and the training and test images as they are.
-STREAM_KEYS = tuple(
-    f"data.{name}" for name in Data.model_fields if name not in ("validation", "val_per_class", "pixel_max")
-)
+# These decide the classes, the tasks, and the training, validation and test images.
+STREAM_KEYS = tuple(f"data.{name}" for name in Data.model_fields if name != "pixel_max")
 _DEFAULTS = {
     key: Data.model_fields[key.removeprefix("data.")].get_default(call_default_factory=True) for key in STREAM_KEYS
 }

@@ -23,8 +23,9 @@ def _columns(record: Record) -> list[tuple[str, str]]:
     keys = [("tags" if key in (*LOCATING, WORKERS) else "params", key) for key in record.keys]
     keys = [column for column in keys if column[1] not in ("data.source", "data.path")]  # Dataset shows these.
     roles = [("tags", "role")] if any(row.role for row in record.rows) else []
-    accuracies = [("metrics", name) for name in ("val_last", "test_last", "test_average")]
-    return [*accuracies, *keys, ("params", "seed"), *roles, ("attributes", "Dataset")]
+    accuracies = [("metrics", "val_last"), ("metrics", "test_last")]
+    first = [*accuracies, *keys[:3], ("attributes", "Dataset")]  # These fit on a laptop's screen.
+    return [*first, *keys[3:], ("params", "seed"), *roles, ("metrics", "test_average")]
 
 
 def study_entry(record: Record, status: str, answer: str = "") -> Entry:

@@ -12,6 +12,7 @@ from grlora.tracking.store import experiment_name, sqlite_file, tracking_uri
 
 LATEST = "grlora.latest_view"  # An experiment's tag.
 NOTE, OPENING = "mlflow.note.content", "Latest study: "
+WIDTHS = {"attributes": 200, "metrics": 105, "params": 85, "tags": 85}  # The least, in pixels.
 MOST_COLUMNS, MOST_CHARACTERS = 24, 5000  # Older servers allow a tag no more characters.
 
 
@@ -19,22 +20,16 @@ def runs_page(experiment: str, view: str | None = None) -> str:
     return f"/#/experiments/{experiment}/runs?workflowType=machine_learning" + f"&viewStateShareKey={view}" * bool(view)
 
 
-def _column_id(kind: str, name: str) -> str:
-    """What MLflow's table calls a column, when it orders and sizes it."""
-    return f"{kind}.`{name}`" if kind == "attributes" else f"$$${kind.removesuffix('s')}$$$-{name}"
-
-
 def save_view(client: MlflowClient, experiment: str, parent: RunInfo, columns: list[tuple[str, str]]) -> None:
     """The view has its parent run's id as its key. `columns` are pairs such as ("params", "lora.rank")."""
-    columns = columns[:MOST_COLUMNS]
-    widths = {_column_id(kind, name): max(95, 40 + 8 * len(name)) for kind, name in columns}
+    widths = {f"{kind}.`{name}`": max(WIDTHS.get(kind, 0), 30 + 8 * len(name)) for kind, name in columns[:MOST_COLUMNS]}
     state = {
         "searchFilter": f"tags.`mlflow.parentRunId` = '{parent.run_id}'",
         "orderByKey": "metrics.`val_last`",
         "orderByAsc": False,
-        "selectedColumns": [f"{kind}.`{name}`" for kind, name in columns],
-        "columnOrder": list(widths),
-        "columnWidths": widths | {_column_id("attributes", "Dataset"): 190},
+        "selectedColumns": list(widths),
+        "columnOrder": ["attributes.`Run Name`", "runDateAndNestInfo", *widths, "duration"],
+        "columnWidths": widths,
     }
     view = {"name": parent.run_name, "createdAt": parent.start_time, "state": json.dumps(state)}
     client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{parent.run_id}", json.dumps(view))
