@@ -1,4 +1,4 @@
-"""Defaults that have changed since earlier formats. What was stored in one continues with the ones that it began with."""
+"""Defaults that have changed. What an earlier format stored continues with the ones that it began with."""
 
 from collections.abc import Mapping
 from typing import Any
