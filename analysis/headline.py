@@ -152,6 +152,12 @@ def progress_note(study: Study) -> str:
     return f"The study has {counted(left, 'row')} still to finish, so this may change.\n" if left else ""
 
 
+def _two_seeds(groups: list[Group]) -> str:
+    """Two seeds often fail to show that a setting is noisier than the rest."""
+    clear = (each for group in groups for _, each in group.differences() if each.verdict in (BETTER, WORSE))
+    return "With two seeds, an unstable setting can get a false verdict; run a third." * any(e.n == 2 for e in clear)
+
+
 def _failures(study: Study) -> str:
     """A setting that diverges on some seeds looks better than it is."""
     count = sum(run["status"] == "failed" for setting in study.settings for run in setting.runs)
@@ -173,4 +179,8 @@ def headline(study: Study) -> str:
         ]
     elif not groups:
         lines = ["No two of the searches' results are on one data set and stream, so none are compared."]
-    return "\n".join(filter(None, [*lines, _failures(study), edge_warning(study), _missing_reference(study, groups)]))
+    return "\n".join(
+        filter(
+            None, [*lines, _two_seeds(groups), _failures(study), edge_warning(study), _missing_reference(study, groups)]
+        )
+    )

@@ -86,6 +86,11 @@ def test_the_headline_reads_as_sentences():
     )
 
 
+def test_a_verdict_on_two_seeds_comes_with_a_warning():
+    two, three = (results(Study(made_up(grid(rank=[1, 9, 5]), noisy(lambda v: v["rank"]), range(n)))) for n in (2, 3))
+    assert "points better" in two.answer and "run a third" in two.answer and "run a third" not in three.answer
+
+
 def test_without_the_default_the_reference_is_the_best_by_validation_and_every_pair_counts():
     files = made_up(grid(rank=[1, 5, 2]), noisy(lambda v: v["rank"]), defaults={"rank": 10})
     files.results["test_last"] = 100 - files.results["val_last"]
@@ -260,6 +265,12 @@ def test_a_power_law_on_one_seed_equals_scipys_regression():
     assert fit_power_law(sizes, np.zeros(4), figures - 13) is None
 
 
+def test_an_exponents_interval_covers_the_truth_under_large_effects_of_the_seed():
+    random, sizes, seeds = np.random.default_rng(0), np.tile([10.0, 20, 40], 3), np.repeat([1, 2, 3], 3)
+    laws = (fit_power_law(sizes, seeds, seeds * sizes**-0.5 * random.lognormal(0, 0.05, 9)) for _ in range(1000))
+    assert 930 < sum(law.exponent.low < -0.5 < law.exponent.high for law in laws) < 970
+
+
 def test_each_method_has_its_own_law_and_one_that_bends_misses_the_largest_size(drawn):
     random = np.random.default_rng(0)
 
@@ -272,7 +283,7 @@ def test_each_method_has_its_own_law_and_one_that_bends_misses_the_largest_size(
     section = scaling(Study(files))
     fits = pd.read_csv(io.StringIO(named(section, "scaling-fits").csv())).query("Figure == 'Test error (%)'")
     straight, bent = fits.to_dict("records")
-    assert straight["Exponent low"] < -0.5 < straight["Exponent high"] < -0.49 and abs(straight["Miss (%)"]) < 2
+    assert straight["Exponent"] == pytest.approx(-0.5, abs=0.01) and abs(straight["Miss (%)"]) < 2
     assert bent["Setting"] == "frozen" and bent["Miss (%)"] == pytest.approx(100 * (4**-0.25 - 1), abs=2)
     assert section.answer.startswith("gr-lora: Doubling the images multiplies the test error by 0.71 [")
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT
+from helpers import ROOT, blocks
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -130,3 +130,8 @@ def test_simulated_studies_seldom_show_a_false_verdict_and_mostly_find_a_real_on
     assert simulate(replace(small, shape=(4, 4, 3), is_shared=True), 120) <= 7
     assert simulate(replace(small, shape=(48,), is_picked=True), 150) <= 7
     assert simulate(replace(small, shape=(48,), noisy=2), 150) <= 10
+
+
+def test_the_manuals_example_prints_what_the_manual_shows(capsys):
+    exec(blocks("verdicts.md", "python")[0], {})
+    assert capsys.readouterr().out.split() == blocks("verdicts.md", "text")[0].split()

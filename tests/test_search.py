@@ -93,7 +93,7 @@ def test_a_search_prunes_confirms_and_resumes_with_its_history(study, grlora):
     for limit in (0, 9, 4):
         study(SEARCH, "broken", status=130, limit=limit)
         assert "RUNNING" not in {run.info.status for run in all_runs()}
-        assert "So far" in grlora("report", "broken")[1]
+        assert "still to finish" in grlora("report", "broken")[1]
     kept = ["train.lr", "projector.zeta", "seed", "status", "role", "val_last", "test_last"]
     assert study(SEARCH, "broken")[kept].equals(whole[kept]) and len(study.jobs) == 17 - 13
     assert study(SEARCH | {"trials": 12})["trial"].max() == 12
