@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import FROZEN, options, write_digits
+from helpers import FROZEN, options, picture, write_digits
 from PIL import Image, ImageOps
 
 from grlora import load
+from grlora.data import pictures
+from grlora.data.catalog import Samples, digest
 from grlora.data.decode import collate, decode
 from grlora.data.pictures import read_picture
 from grlora.data.views import NOISE_COLUMNS, Views
@@ -164,3 +166,16 @@ def test_a_square_stays_a_square_in_training_and_testing(size, preset):
     for view in (views(pixels), views(pixels, torch.full((1, NOISE_COLUMNS), 0.5))):
         rows, columns = ((view[0, 0] > 0).any(dim=axis).sum().item() for axis in (0, 1))
         assert rows == pytest.approx(columns, rel=0.1, abs=1)
+
+
+def test_a_later_command_opens_only_the_images_that_were_not_plain(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(pictures, "FEWEST_KEPT", 1)
+    images, opened, inspect = [picture(1), picture(2), b"broken"], [], pictures._inspect
+    monkeypatch.setattr(pictures, "_inspect", lambda part, white: opened.extend(part) or inspect(part, white))
+    samples = Samples.of([0] * 3, list(map(digest, images)), lambda rows: [images[row] for row in rows])
+    for _ in range(2):
+        monkeypatch.setattr(pictures, "_findings", {})
+        with pytest.raises(InputError, match="image 3"):
+            pictures.require_readable([samples], None)
+    assert opened == [*images, b"broken"]

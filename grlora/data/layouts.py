@@ -81,7 +81,7 @@ def read_tree(tree: Tree, layout: str, label_column: str | None) -> Catalog:
     """`layout` and `label_column` are the settings of those names."""
     files = [name for name in tree.files if name.lower().endswith(".parquet")] if layout == "auto" else []
     tables = [name for name in files if image_column(tree.root / name)]
-    folders = sorted({Path(name).parent.name for name in tree.files if "/" in name and is_image(name)})
+    folders = sorted({name.split("/")[-2] for name in tree.files if "/" in name and is_image(name)})
     if tables and len(folders) > 1:
         raise InputError(
             f"{tree.root} can be read in two ways: as the Parquet files {listed(tables, 3)} (move them to a folder of "

@@ -4,17 +4,22 @@ import io
 import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import PIL
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from grlora.data.catalog import Encoded, Samples, Spilled
 from grlora.errors import InputError
+from grlora.runtime.versions import VERSION
+from grlora.store.cache import cache_folder
 
 MOST_NAMED = 50
+FEWEST_KEPT = 2000  # Fewer images are opened again in a moment.
 SIXTEEN_BITS = 2**16 - 1
 # By EXIF orientation. Pillow's exif_transpose also rewrites the other tags, and fails on odd ones.
 _UPRIGHT = dict(zip((2, 3, 4, 5, 6, 7, 8), map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), strict=True))
@@ -132,11 +137,31 @@ def _inspect(images: Sequence[Encoded], white: float | None) -> list[_Finding]:
     return findings
 
 
+def _plain_file() -> Path:
+    return cache_folder() / f"readable-{VERSION}-{PIL.__version__}.digests"
+
+
+def _known_plain() -> np.ndarray:
+    """The digests of the ordinary, readable images that earlier commands on this machine have opened."""
+    with suppress(OSError):
+        return np.fromfile(_plain_file(), np.uint64)
+    return np.zeros(0, np.uint64)
+
+
+def _keep_plain(digests: np.ndarray) -> None:
+    """Opening every image is most of a command's start, and a dry run, the run and each resume would all do it."""
+    if len(digests) >= FEWEST_KEPT:
+        with suppress(OSError), _plain_file().open("ab") as file:
+            file.write(digests.tobytes())
+
+
 def require_readable(parts: Iterable[Samples], white: float | None) -> None:
     """Name all the unreadable images at once, and refuse deep ones whose range is unknown."""
     faults: list[str] = []
+    plain, added = np.sort(_known_plain()), [np.zeros(0, np.uint64)]
     for part in filter(None, parts):
-        new = part[np.array([(digest, white) not in _findings for digest in part.digests.tolist()])]
+        part = part[plain.searchsorted(part.digests, "left") == plain.searchsorted(part.digests, "right")]
+        new = part[np.array([(digest, white) not in _findings for digest in part.digests.tolist()], bool)]
         images = new.fetch() if len(new) else []
         with ThreadPoolExecutor(8) as pool:
             batches = pool.map(
@@ -145,6 +170,7 @@ def require_readable(parts: Iterable[Samples], white: float | None) -> None:
             keys = [(digest, white) for digest in new.digests.tolist()]
             _findings.update(zip(keys, (each for batch in batches for each in batch), strict=True))
         found = [_findings[digest, white] for digest in part.digests.tolist()]
+        added.append(part.digests[np.array([each == _Finding() for each in found], bool)])
         faults += [
             f"  {part.locate(row)}: {each.fault}" for row, each in zip(part.rows, found, strict=True) if each.fault
         ]
@@ -153,6 +179,8 @@ def require_readable(parts: Iterable[Samples], white: float | None) -> None:
         if 2 * len(dim) > sum(each.is_deep for each in found):
             peak, row = max(dim)
             raise InputError(f"In {part.locate(row)} and {len(dim) - 1:,} more, {unknown_range(peak)}.")
+    if white is None:  # With it, an image of more than eight bits also looks plain.
+        _keep_plain(np.concatenate(added))
     if faults:
         heading = f"{len(faults):,} image(s) cannot be read. Repair, convert or remove them:"
         raise InputError("\n".join([heading, *sorted(faults)[:MOST_NAMED]]))

@@ -8,7 +8,6 @@ import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
-from scipy.stats import qmc
 
 from grlora.errors import InputError
 from grlora.study.definition import BUILTIN_SEARCHES, Range
@@ -100,8 +99,8 @@ class Search:
         """The defaults, and then a Latin hypercube, in which each listed value has an equal share."""
         if number == 1:
             return self._defaults
-        cube = qmc.LatinHypercube(len(self.space), scramble=False, seed=self.definition.seeds[0])
-        shares = cube.random(OPENING_TRIALS - 1)[number - 2].tolist()
+        random, strata = np.random.default_rng(self.definition.seeds[0]), OPENING_TRIALS - 1
+        shares = [(int(random.permutation(strata)[number - 2]) + 0.5) / strata for _ in self.space]
         return {
             key: int(share * len(axis)) if isinstance(axis, list) else axis.at(share)
             for (key, axis), share in zip(self.space.items(), shares, strict=True)
