@@ -16,7 +16,11 @@ from releases import as_options, python
 
 CLASSES, EACH, FILES = 4, 20, 10_000
 SETTINGS = {"model.image_size": 64, "train.epochs": 1, "data.path": "old"}
-API = "import grlora, pathlib; grlora.train(set={}, output='api'); grlora.load('api').predict(pathlib.Path('old').glob('*/*'))"
+API = """
+import glob, grlora
+grlora.train(set={}, output="api")
+grlora.load("api").predict(glob.glob("old/*/*"))
+"""
 
 
 def copy_photos(grocery: Path, folder: Path, classes: int) -> None:

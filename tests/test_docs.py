@@ -50,8 +50,13 @@ def test_the_examples_of_own_data_and_models_run(grlora, capsys):
 def test_the_study_files_load(tmp_path):
     (tmp_path / "mine.yaml").write_text(blocks("studies.md", "yaml")[0])
     assert load_definition(str(tmp_path / "mine.yaml"), {}, {}, {}).trials == 40
-    assert load_definition(yaml.safe_load(blocks("studies.md", "yaml")[1]), {}, {}, {}).search == "GPSampler"
-    assert all(load_definition(str(file), {}, {}, {}).variants for file in (ROOT / "benchmarks").glob("*.yaml"))
+    retuned, elsewhere, sampled = (
+        load_definition(yaml.safe_load(text), {}, {}, {}) for text in blocks("studies.md", "yaml")[1:]
+    )
+    assert retuned.retune and elsewhere.tune_on.tasks == 3 and sampled.search == "GPSampler"
+    assert all(
+        any(load_definition(str(file), {}, {}, {}).spaces.values()) for file in (ROOT / "benchmarks").glob("*.yaml")
+    )
 
 
 def test_the_settings_page_is_current():

@@ -47,7 +47,8 @@ def test_its_run_resumes_from_its_checkpoints(grlora):
 
 
 def test_its_study_is_reported_and_reopened_without_training(grlora):
-    before = pd.read_parquet("study/results.parquet")
+    # Format 1 does not hold its preset, so its `changed` is counted from today's.
+    before = pd.read_parquet("study/results.parquet").drop(columns="changed")
     assert grlora("report", "study")[0] == 0
     status, output, _ = grlora("study", "study.yaml", "--output", "study")
     after = pd.read_parquet("study/results.parquet")
