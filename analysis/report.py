@@ -104,7 +104,8 @@ def write_report(sources: Sequence[StudyFiles], folder: Folder, options: ReportO
     pages = [_page(study, folder) for study in studies]
     summary, paper = pages[0].summary, paper_tables(studies, folder)
     if len(studies) > 1:
-        answers = (f"{place}. {page.study.name}. {page.summary.answer}" for place, page in enumerate(pages, 1))
+        own = (" ".join(page.summary.answer.splitlines()) for page in pages)
+        answers = (f"{place}. {studies[place - 1].name}. {answer}" for place, answer in enumerate(own, 1))
         save(together := Section("", [_together(studies)]), folder)
         summary = Section("", paper.tables[:1], answer="\n".join(answers))
         paper.tables += together.tables

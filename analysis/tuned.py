@@ -180,7 +180,10 @@ def _ticks(study: Study, settings: list[Setting]) -> tuple[str, list[str], bool]
 def _curves(study: Study, confirmed: list[Point], has_fixed: bool) -> Chart:
     streams = list(grouped(confirmed, lambda point: point.any["stream"]).items())[:MOST_PANELS]
     fixed = _fixed_name(study, [point.fixed if has_fixed else point.nearest_default() for point in confirmed])
-    names = [f"{joined(study.retuned)} tuned for each", f"fixed at {fixed}"]
+    names = [
+        f"{joined(study.retuned)} tuned for each",
+        f"fixed at {fixed}" + ", the nearest tried to the default" * (not has_fixed),
+    ]
     shown = []
     for stream, own in streams:
         shown.append((stream, own, "test", [(point.best, point.fixed) for point in own]))
