@@ -1,6 +1,7 @@
 """Settings that are tuned again at every point of a grid, and tuning on other runs than the reported ones."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from grlora.testing import DIGITS
 SMALL = DIGITS | {"method": "gpm", "data.validation": 0.3}
 # One epoch needs a higher rate than the range holds.
 STUDY = {"set": SMALL, "space": {"train.epochs": [1, 8]}, "confirm": {"seeds": [1, 2]}, "trials": 3}
+STUDY |= {"reference": {"train.epochs": 1}}
 STUDY |= {"retune": {"train.lr": {"low": 1e-4, "high": 1e-2, "log": True}}}
 
 
@@ -30,6 +32,7 @@ def test_every_point_gets_the_same_widened_lattice_and_its_best_runs_on_fresh_se
         (rate,) = set(reported["train.lr"])
         assert surface[rate] == surface.max() and one[0] < rate < one[-1] and reported["seed"].tolist() == [1, 2]
     assert set(rows.query("role == 'default'")["train.lr"]) == {0.05} and best["test_average"].notna().all()
+    assert re.search(r"train.epochs=1 .* reference", study.output)
     chosen = yaml.safe_load(Path("out/best.yaml").read_text())["set"]
     winner = load("out").config
     assert (winner.seed, winner.train.epochs, winner.train.lr) == (1, chosen["train.epochs"], chosen["train.lr"])
@@ -57,7 +60,7 @@ def test_scrambled_test_labels_change_no_choice(study, monkeypatch):
 def test_it_can_tune_on_the_first_tasks_of_another_data_set(study):
     write_digits(Path("other"))
     tune_on = {"tasks": 2, "set": {"data.path": "other", "data.classes": 4}}
-    rows = study(STUDY | {"retune": {"train.lr": [0.001, 0.05]}, "space": {}, "tune_on": tune_on})
+    rows = study(STUDY | {"retune": {"train.lr": [0.001, 0.05]}, "space": {}, "reference": None, "tune_on": tune_on})
     stored = [json.loads(file.read_text()) for file in sorted(Path("out/rows").iterdir())]
     assert rows.groupby("stage")["tasks"].unique().map(list).to_dict() == {"confirmation": [3], "search": [2]}
     assert all((row["result"]["task_classes"][0][0].isalpha()) == (row["stage"] == "search") for row in stored)
@@ -76,6 +79,7 @@ def test_a_pinned_rate_makes_the_rank_sweep_a_plain_grid():
     [
         ({"space": {"train.lr": [0.1, 0.2]}}, "cannot be retuned"),
         ({"search": "tpe"}, "same budget"),
+        ({"reference": {"train.epochs": 2}}, "not a point"),
         ({"trials": 1}, "at least 2 trials"),
         ({"retune": {"lora.rank": [1, 2]}}, "no effect"),
         ({"retune": {"data.first_task": [1, 2]}}, "changes the problem"),

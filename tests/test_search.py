@@ -12,9 +12,14 @@ from helpers import VIT, options
 from services import all_runs, free_port
 
 from grlora import load
+from grlora.config.files import load_preset
 from grlora.data import sources
 from grlora.data.catalog import Catalog, Samples
+from grlora.plan import resolve
 from grlora.plan.builtin import SMALL_NET_METHODS
+from grlora.study.definition import load_definition
+from grlora.study.rows import RowMaker, grouped
+from grlora.study.search import OPENING_TRIALS, Search
 from grlora.study.selection import rungs
 from grlora.testing import DIGITS, result_of, without_timing
 
@@ -220,3 +225,35 @@ def test_a_study_can_name_optunas_samplers_and_pruners(search, prune, prune_opti
         assert np.log10(rows["train.lr"][1:4]).tolist() == pytest.approx([-4, -2.5, -1.75])
     else:
         assert rows["train.lr"][3:].median() > 0.01
+
+
+def test_the_winner_is_not_the_setting_with_the_easiest_stream(study):
+    settings = {key: value for key, value in SMALL.items() if key != "data.classes"}
+    rows = study({"set": settings, "space": {"data.classes": [10, 4], "train.lr": [1e-4, 0.002]}})
+    assert rows["data.classes"][rows["val_last"].idxmax()] == 4
+    assert (
+        yaml.safe_load(Path("out/best.yaml").read_text())["set"]["data.classes"]
+        == load("out").config.data.classes
+        == 10
+    )
+
+
+@pytest.mark.parametrize("kind", ["tpe", "gp"])
+def test_a_search_opens_with_the_defaults_and_gives_each_projector_its_share(kind):
+    definition = load_definition("joint_search", {"search": kind}, VIT, {})
+    search, rows = Search(RowMaker(definition, load_preset("quick"), {}), ""), []
+    for _ in range(OPENING_TRIALS):
+        rows += search.next_trial(rows)
+    first, *spread = (trial[0].values for trial in grouped(rows, "trial"))
+    defaults = resolve("quick", VIT).effective()
+    assert {key for key in first if first[key] != defaults[key]} == {"projector.gain"}  # Its default is null.
+    assert sorted(each["projector.kind"] for each in spread) == ["drs", "drs", "gpm", "gpm", "irgp", "irgp"]
+    assert len({each["train.lr"] for each in spread}) == 6
+
+
+def test_a_gaussian_process_learns_from_pruned_trials_too(study):
+    content = SEARCH | {"search": "gp", "space": {"train.lr": {"low": 1e-6, "high": 0.1, "log": True}}, "trials": 10}
+    rows = study(content | {"confirm": {"top": 1, "seeds": [1], "defaults": False}})
+    trials = rows.query("stage == 'search'")
+    assert trials["status"].eq("pruned").any() and trials["train.lr"][OPENING_TRIALS:].median() > 0.005
+    assert rows["role"].dropna().tolist() == ["best"]

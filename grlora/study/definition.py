@@ -82,6 +82,7 @@ class Definition(Strict):
     prune: bool | str = False  # Or the name of an Optuna pruner.
     prune_options: dict[str, Any] = {}
     confirm: Confirm = Confirm()
+    reference: dict[str, Any] | str | None = None  # What the report compares with.
     timed: bool = False
     keep_gb: float = Field(20, ge=0)
     _catalogue: Catalogue = PrivateAttr(default_factory=Catalogue)
@@ -263,6 +264,7 @@ def load_definition(
     _check_search(definition)
     _check_tuning(definition)
     _check_grid(definition)
+    _check_reference(definition)
     return definition
 
 
@@ -313,6 +315,21 @@ def _check_tuning(definition: Definition) -> None:
         raise InputError("retune gives each point of a grid the same budget, so it takes no search, prune or hours.")
     if scoring := [key for key in definition.retune if key.startswith("data.")]:
         raise InputError(f"{scoring[0]} changes the problem itself, so its best value would be the easiest. Vary it.")
+
+
+def _check_reference(definition: Definition) -> None:
+    """Now, because the report would refuse it only after all the training."""
+    if isinstance(name := definition.reference, str) and name not in (known := [*definition.variants, "best"]):
+        raise unknown("reference", name, known)
+    if not isinstance(definition.reference, dict):
+        return
+    definition.reference = {
+        key: _checked(key, value, definition.catalogue) for key, value in flatten(definition.reference).items()
+    }
+    for key, value in definition.reference.items():
+        listed = (axis for space in definition.spaces.values() if isinstance(axis := space.get(key), list))
+        if definition.is_adaptive or not any(value in axis for axis in listed):
+            raise InputError(f"reference: {key}={value} is not a point of a grid. Add it to the space.")
 
 
 def _check_grid(definition: Definition) -> None:

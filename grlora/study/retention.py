@@ -9,14 +9,13 @@ from grlora.saved.files import holds_model_of
 from grlora.store.folder import Folder
 from grlora.study.record import Record
 from grlora.study.rows import ENDED, Row, grouped
-from grlora.study.selection import ranked_settings
+from grlora.study.selection import best_setting, ranked_settings
 
 
 def winner(rows: list[Row]) -> Row | None:
     """The run whose model the study keeps: the best setting's first confirmation, or its best seed."""
-    if not (ranked := ranked_settings(rows)):
+    if not (best := best_setting(rows)):
         return None
-    best = ranked[0]
     own = (row for row in rows if (row.variant, row.point) == (best[0].variant, best[0].point))
     confirmed = (row for row in own if row.role == "best" and row.status == "finished")
     return next(confirmed, max(best, key=lambda row: row.val_last or 0))
@@ -61,6 +60,7 @@ def discard_unneeded(record: Record) -> None:
     trials = record.folder / "trials"
     present = set(trials.names())
     place = {seeds[0].setting: index for index, seeds in enumerate(ranked_settings(record.rows))}
+    place |= {row.setting: 0 for row in best_setting(record.rows)}
     finished = []
     for rows in grouped((row for row in record.rows if row.training in present), "training"):
         if all(row.status == "pruned" for row in rows):

@@ -150,7 +150,7 @@ class RowMaker:
         definition = self.definition
         given = definition.set | {key: value for key, value in values.items() if key != WORKERS} | {"seed": seed}
         given = self.kept | given | (self._tuning(given) if stage == "search" else {})
-        if stage != "confirmation" and not given.keys() & IMAGE_CHOICES:
+        if stage != "confirmation" and not IMAGE_CHOICES & {*given, *itertools.chain(*definition.spaces.values())}:
             given = self.preset.validation | given
         config = resolve(self.preset, given, definition.catalogue)
         changes: dict[str, Any] = {}

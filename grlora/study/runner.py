@@ -29,7 +29,7 @@ from grlora.study.record import Record
 from grlora.study.requests import RunRequest
 from grlora.study.retention import discard_unneeded, export_winner
 from grlora.study.schedule import Listener, Schedule
-from grlora.study.selection import ranked_settings, score
+from grlora.study.selection import best_setting, score
 from grlora.tracking import PARENT, Tracker, check_store, tracking_uri
 from grlora.tracking.entries import TrackedRun
 
@@ -129,8 +129,8 @@ def _run_trials(plan: Plan, output: str, placement: Placement, tracker: Tracker,
 
 def _conclude(record: Record) -> Any:
     """Write the best setting, its model and the report. Returns the report's summary."""
-    if ranked := ranked_settings(record.rows):
-        record.write_best(ranked[0], score(ranked[0]))
+    if best := best_setting(record.rows):
+        record.write_best(best, score(best))
     export_winner(record)
     discard_unneeded(record)
     return replace_report(record.folder)

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 
+from grlora.config.stream import stream_values
 from grlora.study.rows import Row, grouped
 
 FEWEST_PEERS = 2
@@ -20,6 +21,15 @@ def ranked_settings(rows: Iterable[Row]) -> list[list[Row]]:
     distinct = [same[0] for same in grouped(finished, "variant", "run")]
     return sorted(
         grouped(distinct, "variant", "setting"), key=lambda seeds: (-len(seeds), -score(seeds), seeds[0].number)
+    )
+
+
+def best_setting(rows: Sequence[Row]) -> list[Row]:
+    """The finished runs of the best setting on the study's first stream. Across streams, the easiest would win."""
+    ranked = ranked_settings(rows)
+    first = min((seeds[0] for seeds in ranked), key=lambda row: row.number, default=None)
+    return next(
+        (each for each in ranked if first and stream_values(each[0].settings) == stream_values(first.settings)), []
     )
 
 
