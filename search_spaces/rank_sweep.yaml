@@ -7,9 +7,10 @@ retune:
 seeds: [1993] # The rate is chosen on this one, and three fresh ones are reported.
 when:
   quick:
+    set: {data.tasks: 3} # Two digits are told apart without a LoRA, so in five tasks no rank would matter.
     retune:
-      train.lr: {low: 2.0e-3, high: 1.8e-2, log: true}
-    trials: 3
+      train.lr: {low: 2.0e-3, high: 1.6e-2, log: true}
+    trials: 4
     confirm: {defaults: false}
   untuned: # With --set train.lr=RATE.
     seeds: [1993, 1996, 1997]
