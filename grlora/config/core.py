@@ -94,7 +94,7 @@ class Data(Section):
     test_per_class: Count | None = setting(None, "Use the first so many test images of each class.")
     validation: float = setting(
         0.0,
-        "The share of each class's training images held out. Studies make it 0.1 if it is 0.",
+        "The share of each class's training images held out. A study holds out 0.1 if it has no others.",
         when=When("no data.val_per_class", lambda values: not values["data.val_per_class"]),
         ge=0,
         lt=1,
