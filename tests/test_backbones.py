@@ -32,7 +32,7 @@ KINDS = [
 ]
 
 
-def shaken(name, size, targets):
+def shaken(name, size, targets, precision="fp32"):
     """A backbone whose biases and layer scales are far from their starting values, which would hide a mistake."""
     torch.manual_seed(0)
     model = timm.create_model(name, img_size=size, num_classes=0, depth=2).eval().requires_grad_(False)
@@ -40,7 +40,7 @@ def shaken(name, size, targets):
         tensor.add_(torch.randn_like(tensor), alpha=0.3 if tensor.ndim == 1 else 0.03)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("grlora.backbones.vit.load_vit", lambda settings: model)
-        return Backbone(tiny(), CPU, targets), torch.randn(3, 3, size, size)
+        return Backbone(tiny(train__precision=precision), CPU, targets), torch.randn(3, 3, size, size)
 
 
 def random_update(backbone):
@@ -71,6 +71,20 @@ def test_it_equals_timms_before_training_and_after_merging(name, size, targets):
     assert_near(backbone.features(tokens, backbone.merged(backbone.pretrained, update)), expected)
     bank, chosen = backbone.bank([random_update(backbone), update]), torch.tensor([1, 0, 1])
     assert_near(backbone.infer_each(tokens, backbone.pretrained, bank, torch.arange(3), chosen)[::2], expected[::2])
+
+
+@pytest.mark.parametrize(("name", "size", "targets"), KINDS)
+def test_its_features_and_gradients_in_bf16_are_near_those_in_fp32(name, size, targets):
+    found = []
+    for precision in ("fp32", "bf16"):
+        backbone, images = shaken(name, size, targets, precision)
+        update, scale = random_update(backbone), torch.full([1], 0.1, requires_grad=True)
+        ups = [part.up.requires_grad_() for part in update.values()]
+        for insertions in ({}, {0: Insertion(torch.randn(1, 2, backbone.width), bottleneck=scale.mul)}):
+            features = backbone.features(backbone.embed(images), backbone.pretrained, update, insertions)
+            found.append([features, *torch.autograd.grad(features[:, ::2].sum(), ups)])
+    for exact, rounded in zip(found[0] + found[1], found[2] + found[3], strict=True):
+        assert_near(rounded, exact, 0.06)
 
 
 def test_pretrained_weights_equal_timms_at_another_image_size():

@@ -120,4 +120,4 @@ def run_block(
     attended = _attend(block, through("qkv", block.norm1(x)), kept, rope, insertion and insertion.prefix)
     x = (x[:, :kept] if kept else x) + _scaled(block, 1, through("proj", attended))
     outputs = _scaled(block, 2, through_mlp(block.mlp, block.norm2(x)))
-    return x + outputs + insertion.bottleneck(x) if insertion and insertion.bottleneck else x + outputs
+    return x + outputs + insertion.bottleneck(x).to(x.dtype) if insertion and insertion.bottleneck else x + outputs

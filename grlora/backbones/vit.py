@@ -130,8 +130,7 @@ class Backbone:
     ) -> Tensor:
         """The features, (images, width) float32, of `tokens` under `weights + update`.
 
-        `insertions` holds prompts, prefixes and bottlenecks by the block's index. `observe` sees the input of each
-        site in `pretrained`.
+        `insertions` holds prompts, prefixes and bottlenecks by the block's index. `observe` sees each site's input.
         """
         if update and self._is_castless and self.device.type == "cuda":
             # In a step on a GPU, one sum for all the layers costs less than two thin products in each.
@@ -180,9 +179,8 @@ class Backbone:
             return self.model.forward_head(self.model.norm(tokens.float()), pre_logits=True).float()
 
     def _observe(self, observe: Observer, layer: int, site: str, inputs: Tensor) -> None:
-        if site in self.pretrained:
-            with torch.autocast(self.device.type, enabled=False):
-                observe(site, layer, inputs.flatten(0, 1).float())
+        with torch.autocast(self.device.type, enabled=False):
+            observe(site, layer, inputs.flatten(0, 1).float())
 
     def _piece(self, tokens: Tensor) -> int:
         """Images in a pass without gradients. On a CPU, few enough for the activations to stay in the cache."""
