@@ -12,7 +12,7 @@ from grlora.config import Config
 from grlora.config.files import parse_assignments
 from grlora.data.stream import Task, build_stream
 from grlora.loop import Report, run
-from grlora.loop.fit import epoch_batches, gradient_step
+from grlora.loop.fit import epoch_batches
 from grlora.loop.meter import Meter
 from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.run import learn
@@ -57,11 +57,11 @@ def at_second_task(config: Config, device: torch.device) -> tuple[Method, Task]:
 
 
 def our_epoch(method: Method, task: Task) -> Callable[[], None]:
-    optimizer, differentiate = ProjectedOptimizer(method.learned(), method.config.train), gradient_step(method)
+    optimizer = ProjectedOptimizer(method.learned(), method.config.train)
 
     def epoch() -> None:
-        for batch in epoch_batches(method, task, 0):
-            differentiate(*batch)
+        for inputs, labels, _ in epoch_batches(method, task, 0):
+            method.loss(inputs, labels).backward()
             method.adjust_gradients()
             optimizer.step(1.0)
 

@@ -7,11 +7,9 @@ from helpers import EVERY_METHOD, ROOT, VIT, options, start, tiny
 
 from grlora import load
 from grlora.errors import InputError
-from grlora.loop.evaluate import evaluate
 from grlora.loop.fit import epoch_batches
 from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.run import learn
-from grlora.methods.base import FittedHead
 from grlora.plan import resolve
 from grlora.testing import assert_near, checkpoints, result_of, train
 
@@ -130,37 +128,6 @@ def test_a_run_begun_in_bf16_is_not_continued_in_fp32(tmp_path):
     train(tiny(), tmp_path, CUDA, tasks=1)
     with pytest.raises(InputError, match="computed in bf16"):
         train(tiny(), tmp_path)
-
-
-REPLAYED = {name: config for name, config in CONFIGS.items() if config.parts["method"].is_replayable}
-
-
-@pytest.mark.parametrize("config", REPLAYED.values(), ids=REPLAYED)
-def test_replayed_steps_give_what_issued_ones_do(config, tmp_path, monkeypatch):
-    config, replays = config.replace({"train.epochs": 4}), []
-    replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    train(config, tmp_path / "replayed", CUDA)
-    monkeypatch.setattr("grlora.runtime.replay.Replayed", lambda work, device: work)
-    train(config, tmp_path / "issued", CUDA)
-    assert replays or config.method == "frozen"
-    for found, expected in zip(checkpoints(tmp_path / "replayed"), checkpoints(tmp_path / "issued"), strict=True):
-        for name in expected:
-            assert_near(found[name], expected[name])
-    found, expected = (load(tmp_path / name, "cpu").head.tensors for name in ("replayed", "issued"))
-    for name in expected:
-        assert_near(found[name], expected[name])
-
-
-def test_joined_batches_are_evaluated_as_separate_ones(monkeypatch):
-    method, stream = start(tiny(train__precision="fp32", eval__batch_size=7), CUDA)
-    for task in stream:
-        learn(method, task, stream)
-    head = FittedHead(method.config, method.fit_head(method.config))
-    (joined,) = evaluate(method, [head], stream, "test")
-    monkeypatch.setattr("grlora.loop.evaluate.FULL_IMAGE_VALUES", 0)
-    (separate,) = evaluate(method, [head], stream, "test")
-    assert joined.counts() == separate.counts() and joined.confidences == pytest.approx(separate.confidences, abs=1e-3)
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from helpers import start, tiny
@@ -52,7 +54,7 @@ def test_losses_gradients_weights_and_predictions_equal_the_reference(config, mo
             batches,
             method.lora.sites["qkv"].a,
             method.new_rows,
-            task.random(config.seed, "lms"),
+            copy.deepcopy(getattr(method, "old_modules", None)),
         )
         learn(method, task, stream)
 

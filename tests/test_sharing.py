@@ -94,8 +94,8 @@ def test_a_users_subclass_inherits_no_promise():
     class Changed(Frozen):
         pass
 
-    assert GrLora.is_replayable and Frozen.is_fixed and Mine.shares_first_task
-    assert not (Mine.is_replayable or Changed.is_fixed or Changed.shares_first_task)
+    assert GrLora.shares_first_task and Frozen.is_fixed and Mine.shares_first_task
+    assert not (Changed.is_fixed or Changed.shares_first_task)
 
 
 def test_a_frozen_network_sees_each_image_once(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """Weight updates kept as two thin factors."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -62,13 +61,3 @@ class Update(dict[str, LowRank]):
     def from_named(cls, tensors: Tensors, name: str) -> "Update":
         keys = {site: [f"{name}.{site_name(site, side)}" for side in ("up", "down")] for site in SITES}
         return cls({site: LowRank(tensors[up], tensors[down]) for site, (up, down) in keys.items() if up in tensors})
-
-
-def stacked(updates: Sequence[Update]) -> dict[str, tuple[Tensor, Tensor]]:
-    """For each site, the ups and the downs along a new first axis. Zeros fill smaller ranks and empty updates."""
-    present, factors = [update for update in updates if update], {}
-    for site, first in present[0].items() if present else ():
-        rank, nothing = max(each[site].up.shape[-1] for each in present), LowRank(0 * first.up, 0 * first.down)
-        parts = [update.get(site, nothing).padded(rank) for update in updates]
-        factors[site] = torch.stack([each.up for each in parts]), torch.stack([each.down for each in parts])
-    return factors

@@ -2,17 +2,15 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from grlora.backbones.block import Insertion, Linear, run_block, site_modules
-from grlora.backbones.low_rank import SITES, LowRank, Update, stacked
+from grlora.backbones.low_rank import SITES, LowRank, Update
 from grlora.backbones.pretrained import load_vit
 from grlora.config import Config
 from grlora.runtime.precision import on_device
@@ -22,10 +20,6 @@ QKV = ("query", "key", "value")
 Weights = dict[str, Tensor]
 Observer = Callable[[str, int, Tensor], None]  # Takes a site, a layer, and its input as (tokens, inputs) float32.
 Factors = dict[str, Iterable[tuple[Tensor, Tensor]]]  # For each site, each layer's up and down.
-
-# cuDNN's attention is the fastest on long sequences, but it is slow to make its plan for each new shape.
-UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-FEWEST_PLANNED_TOKENS = 128
 
 
 @cache
@@ -39,7 +33,7 @@ class Bank(NamedTuple):
 
     # For each site: (layers, modules, outputs, ranks) and (layers, modules, ranks, inputs).
     factors: dict[str, tuple[Tensor, Tensor]]
-    is_present: Tensor  # (modules,): where false, the factors are zero.
+    is_present: Tensor  # (modules,): where false, the factors are filler.
 
 
 class Backbone:
@@ -132,13 +126,8 @@ class Backbone:
 
         `insertions` holds prompts, prefixes and bottlenecks by the block's index. `observe` sees each site's input.
         """
-        if update and self._is_castless and self.device.type == "cuda":
-            # In a step on a GPU, one sum for all the layers costs less than two thin products in each.
-            weights, update = self.merged(weights, update), None
-        return self._through_blocks(tokens, weights, self._by_layer(update), insertions or {}, observe)
-
-    def _by_layer(self, update: Update | None) -> Factors:
-        return {site: zip(*self._factors(site, part), strict=True) for site, part in (update or {}).items()}
+        factors: Factors = {site: zip(*self._factors(site, part), strict=True) for site, part in (update or {}).items()}
+        return self._through_blocks(tokens, weights, factors, insertions or {}, observe)
 
     def _through_blocks(
         self,
@@ -148,8 +137,8 @@ class Backbone:
         insertions: Mapping[int, Insertion],
         observe: Observer | None = None,
     ) -> Tensor:
-        run = _compiled_block() if self._compile and torch.is_grad_enabled() and not insertions else run_block
-        is_planned = torch.is_grad_enabled() and tokens.shape[1] >= FEWEST_PLANNED_TOKENS
+        is_plain = not insertions and not any(each.requires_grad for each in weights.values())
+        run = _compiled_block() if self._compile and torch.is_grad_enabled() and is_plain else run_block
         # A method's own insertions are in fp32, and need autocast.
         is_cast = self.dtype == torch.bfloat16 and (bool(insertions) or not self._is_castless)
         tokens = tokens.to(self.dtype) if self._is_castless else tokens
@@ -169,7 +158,7 @@ class Backbone:
             }
             watch = observe and partial(self._observe, observe, layer)
             is_last = layer == self.layers - 1 and self._pools_class_token
-            with self.autocast() if is_cast else nullcontext(), nullcontext() if is_planned else sdpa_kernel(UNPLANNED):
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=is_cast):
                 tokens = (run_block if is_last else run)(
                     block, tokens, linears, 1 if is_last else None, self._rope, insertion, watch
                 )
@@ -192,12 +181,14 @@ class Backbone:
     ) -> Tensor:
         """`features` without gradients, for any number of images."""
         parts = tokens.split(self._piece(tokens))
-        return torch.cat([self._through_blocks(part, weights, self._by_layer(update), {}, observe) for part in parts])
+        return torch.cat([self.features(part, weights, update, observe=observe) for part in parts])
 
     def bank(self, modules: Sequence[Update]) -> Bank:
-        factors = {}
-        for site, pair in stacked(modules).items():
-            ups, downs = zip(*(self._factors(site, LowRank(*each)) for each in zip(*pair, strict=True)), strict=True)
+        present, factors = [module for module in modules if module], {}
+        for site in present[0] if present else ():
+            rank = max(module[site].up.shape[-1] for module in present)
+            pairs = (self._factors(site, (module or present[0])[site].padded(rank)) for module in modules)
+            ups, downs = zip(*pairs, strict=True)
             factors[site] = torch.stack(ups, dim=1), torch.stack(downs, dim=1)
         return Bank(factors, torch.tensor([bool(module) for module in modules], device=self.device))
 
@@ -215,4 +206,4 @@ class Backbone:
         return torch.cat(features)
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

@@ -22,7 +22,6 @@ R = TypeVar("R")
 
 # Small batches are prepared together, up to so many values, to spread the cost of each call.
 CHUNK_VALUES = 2**20
-CUDA_CHUNK_FACTOR = 16  # A GPU has no small cache to stay within.
 MOST_DECODERS = 14
 
 
@@ -136,8 +135,7 @@ class Images:
         if not batches:
             return
         views = self.store.views
-        most = CHUNK_VALUES * (CUDA_CHUNK_FACTOR if views.device.type == "cuda" else 1)
-        together = max(1, most // (len(batches[0]) * views.channels * views.size**2))
+        together = max(1, CHUNK_VALUES // (len(batches[0]) * views.channels * views.size**2))
         groups = [batches[start : start + together] for start in range(0, len(batches), together)]
         copies = 1 if self.permutations is None else len(self.permutations)
         chunks, stored = [np.concatenate(group) for group in groups], len(self) // copies

@@ -11,7 +11,6 @@ from grlora.config import Config, Count, Positive, Section, Weight, When, settin
 from grlora.errors import InputError
 from grlora.heads.base import COSINE_SCALE, Head, Memory, cosine_logits
 from grlora.heads.statistics import ClassStatistics
-from grlora.runtime.replay import replayed
 
 MOMENTUM = 0.9
 WEIGHT_DECAY = 5e-4
@@ -74,29 +73,24 @@ def align(head: Tensor, statistics: ClassStatistics, settings: Align, gms: Gms |
     # Each term has its own generator, so that settings with and without GMS see the same CA samples.
     own_draws, mismatched_draws = (torch.Generator(device).manual_seed(seed + term) for term in range(2))
     head = head.detach().clone().requires_grad_()
-    velocity = torch.zeros_like(head)
+    optimizer = torch.optim.SGD([head], settings.lr, MOMENTUM, weight_decay=WEIGHT_DECAY)
     drifts = statistics.drifts(gms.tau) if gms and gms.weight and len(statistics.task_sizes) > 1 else None
-
-    def descend(lr: Tensor, targets: Tensor, own: Tensor, mismatched: Tensor | None = None) -> None:
-        """A step of SGD with momentum. It is written out because a replay needs the rate as a tensor."""
-        rows = COSINE_SCALE * F.normalize(head, dim=1)
-        loss = F.cross_entropy(F.linear(own, rows), targets)
-        if gms and mismatched is not None:
-            loss = loss + gms.weight * F.cross_entropy(F.linear(mismatched, rows), targets)
-        (gradient,) = torch.autograd.grad(loss, head)
-        with torch.no_grad():
-            velocity.mul_(MOMENTUM).add_(gradient).add_(head, alpha=WEIGHT_DECAY)
-            head.addcmul_(velocity, lr, value=-1)
-
-    step, labels = replayed(descend, device), torch.arange(len(head), device=device).repeat_interleave(settings.samples)
+    labels = torch.arange(len(head), device=device).repeat_interleave(settings.samples)
     for epoch in range(settings.epochs):
-        lr = head.new_full((), settings.lr * (1 + math.cos(math.pi * epoch / settings.epochs)) / 2)
-        terms = [draw_own(statistics, settings.samples, own_draws)]
-        if drifts is not None:
-            terms.append(draw_mismatched(statistics, drifts, settings.samples, epoch, mismatched_draws))
-        terms = [F.normalize(drawn, dim=2, out=drawn).flatten(0, 1) for drawn in terms]
+        optimizer.param_groups[0]["lr"] = settings.lr * (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
+        terms = [(1.0, draw_own(statistics, settings.samples, own_draws))]
+        if gms and drifts is not None:
+            terms.append((gms.weight, draw_mismatched(statistics, drifts, settings.samples, epoch, mismatched_draws)))
+        terms = [(weight, F.normalize(drawn, dim=2, out=drawn).flatten(0, 1)) for weight, drawn in terms]
         for batch in torch.randperm(len(labels), generator=own_draws, device=device).split(settings.batch_size):
-            step(lr, labels[batch], *(drawn.index_select(0, batch) for drawn in terms))
+            rows, targets = COSINE_SCALE * F.normalize(head, dim=1), labels[batch]
+            losses = [
+                weight * F.cross_entropy(F.linear(drawn.index_select(0, batch), rows), targets)
+                for weight, drawn in terms
+            ]
+            optimizer.zero_grad()
+            torch.stack(losses).sum().backward()
+            optimizer.step()
     return head.detach()
 
 

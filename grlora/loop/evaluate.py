@@ -12,9 +12,6 @@ from grlora.loop.metrics import Counts
 from grlora.methods.base import FittedHead, Method
 from grlora.runtime import distributed
 
-# `eval.batch_size` images of this many values make a full batch. On a GPU, smaller images are joined up to that size.
-FULL_IMAGE_VALUES = 3 * 224**2
-
 
 class Answers(NamedTuple):
     """One head's answers for a split of several tasks. Each array has an entry for each image, task after task."""
@@ -48,33 +45,18 @@ class Answers(NamedTuple):
 def _batches(method: Method, tasks: Sequence[Task], split: str) -> Iterator[tuple[Tensor, np.ndarray, Task | None]]:
     """This worker's batches, each with its images' places in the whole split, and its task if the method needs it."""
     size, start = method.config.eval.batch_size, 0
-    room = size * FULL_IMAGE_VALUES if method.device.type == "cuda" and not method.needs_task else 0
-    held: list[tuple[Tensor, np.ndarray]] = []
-
-    def joined() -> tuple[Tensor, np.ndarray, None]:
-        batches, places = zip(*held, strict=True)
-        held.clear()
-        return torch.cat(batches), np.concatenate(places), None
-
     for task in tasks:
         images = getattr(task, split)
         for (batch, _), places in zip(method.evaluation_batches(images), images.own_part(size), strict=True):
-            if not room:
-                yield batch, start + places, task if method.needs_task else None
-                continue
-            if held and sum(each.numel() for each, _ in held) + batch.numel() > room:
-                yield joined()
-            held.append((batch, start + places))
+            yield batch, start + places, task if method.needs_task else None
         start += len(images)
-    if held:
-        yield joined()
 
 
 def evaluate(method: Method, heads: Sequence[FittedHead], tasks: Sequence[Task], split: str) -> list[Answers]:
     """Each head's answers on `split` (test or val) of the tasks. The heads share their features."""
     parts = [getattr(task, split) for task in tasks]
     labels = torch.cat([part.labels for part in parts])
-    # Nothing is read back until the end, so that the host never waits for the device.
+    # Each worker fills its own images' columns, and the sum over workers has them all.
     found = torch.zeros(len(heads), 3, len(labels), device=method.device)
     passes = np.zeros(len(heads), np.int64)
     for batch, places, task in _batches(method, tasks, split):

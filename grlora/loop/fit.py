@@ -17,7 +17,6 @@ from grlora.loop.optimizer import ProjectedOptimizer
 from grlora.loop.plateau import Plateau
 from grlora.methods.base import Method
 from grlora.runtime import distributed
-from grlora.runtime.replay import replayed
 
 
 class Progress(NamedTuple):
@@ -48,26 +47,10 @@ class _Objective(nn.Module):
         return self.loss(inputs, labels)
 
 
-def gradient_step(method: Method) -> Callable[[Tensor, Tensor, float], Tensor]:
-    """A function of a batch's inputs, labels and weight, which sets the gradients and returns the loss."""
-    is_alone, tensors = distributed.workers() == 1, [each.tensor for each in method.learned().values()]
-    loss_of = method.loss if is_alone else DistributedDataParallel(_Objective(method), init_sync=False)
-
-    def differentiate(inputs: Tensor, labels: Tensor, weight: float) -> tuple[Tensor, list[Tensor | None]]:
-        loss = loss_of(inputs, labels)
-        loss = loss if weight == 1 else loss * weight
-        loss.backward()
-        return loss.detach(), [tensor.grad for tensor in tensors]
-
-    work = replayed(differentiate, method.device) if is_alone and method.is_replayable else differentiate
-
-    def step(inputs: Tensor, labels: Tensor, weight: float) -> Tensor:
-        loss, gradients = work(inputs, labels, weight)
-        for tensor, gradient in zip(tensors, gradients, strict=True):
-            tensor.grad = gradient  # A replay only fills the tensors that held them when it was captured.
-        return loss
-
-    return step
+def objective(method: Method) -> Callable[[Tensor, Tensor], Tensor]:
+    if distributed.workers() == 1:
+        return method.loss
+    return DistributedDataParallel(_Objective(method), init_sync=False)
 
 
 def epoch_batches(method: Method, task: Task, epoch: int) -> Iterator[tuple[Tensor, Tensor, float]]:
@@ -102,7 +85,7 @@ def fit(method: Method, task: Task, tasks: int) -> Generator[Progress, None, Fit
     settings = method.config.train
     if not method.learned():
         return UNTRAINED
-    optimizer, differentiate = ProjectedOptimizer(method.learned(), settings), gradient_step(method)
+    optimizer, loss_of = ProjectedOptimizer(method.learned(), settings), objective(method)
     plateau = Plateau(method, task.val) if settings.schedule == "plateau" and task.val else None
     per_epoch = math.ceil(len(task.train) / settings.batch_size)
     steps = per_epoch * settings.epochs
@@ -111,12 +94,14 @@ def fit(method: Method, task: Task, tasks: int) -> Generator[Progress, None, Fit
         total, weights = torch.zeros((), device=method.device), 0.0
         for step, (inputs, labels, weight) in enumerate(epoch_batches(method, task, epoch), epoch * per_epoch):
             if step in pauses and method.between_epochs(task, epoch):
-                del differentiate  # DDP's hooks on the tensors go only with it.
-                optimizer = ProjectedOptimizer(method.learned(), settings, optimizer)
-                differentiate = gradient_step(method)
-            total += differentiate(inputs, labels, weight)
+                del loss_of  # DDP's hooks on the tensors go only with it.
+                optimizer, loss_of = (ProjectedOptimizer(method.learned(), settings, optimizer), objective(method))
+            loss = loss_of(inputs, labels)
+            loss = loss if weight == 1 else loss * weight
+            loss.backward()
             method.adjust_gradients()
             optimizer.step(rate_factor(settings, step, steps) * (plateau.lr_factor if plateau else 1))
+            total += loss.detach()
             weights += weight
         mean_loss = float(distributed.total(total)) / sum(distributed.gather(weights))
         if not math.isfinite(mean_loss):

@@ -51,12 +51,10 @@ class Method(Part, ABC):
         replaced: Key prefixes whose tensors each task overwrites. A saved model keeps only the last task's.
         tasks: Those that have been absorbed.
 
-    Three more attributes are promises that save time. A user's subclass could break them unawares, so it does not
+    Two more attributes are promises that save time. A user's subclass could break them unawares, so it does not
     inherit them, and has to make its own.
 
     Attributes:
-        is_replayable: `loss` issues the same operations at every step, never waits for the device, and changes only
-            tensors, in place. On CUDA the step is then replayed as a graph, and `loss` is no longer called.
         shares_first_task: The first task's record depends on none of the `later_keys`.
         is_fixed: No task changes an image's features, so they are computed once.
     """
@@ -66,14 +64,13 @@ class Method(Part, ABC):
     is_sequential: ClassVar[bool] = True
     keeps_images: ClassVar[bool] = False
     replaced: ClassVar[tuple[str, ...]] = ()
-    is_replayable: ClassVar[bool] = False
     shares_first_task: ClassVar[bool] = True
     is_fixed: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if not cls.__module__.startswith("grlora.methods."):
-            for promise in ("is_replayable", "shares_first_task", "is_fixed"):
+            for promise in ("shares_first_task", "is_fixed"):
                 setattr(cls, promise, vars(cls).get(promise, False))
 
     def __init__(self, config: Config, device: torch.device) -> None:
@@ -209,7 +206,7 @@ class Method(Part, ABC):
         return images.shard(self.config.eval.batch_size)
 
     def evaluate(self, batch: Tensor, heads: Sequence[FittedHead], task: TaskInfo | None) -> list[Prediction]:
-        """`predict` for what `evaluation_batches` gave. Unless the method `needs_task`, several may be joined."""
+        """`predict` for what `evaluation_batches` gave."""
         return self.predict(batch, heads, task)
 
     def needs_company(self, task: TaskInfo | None) -> bool:

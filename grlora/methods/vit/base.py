@@ -47,7 +47,6 @@ class VitMethod(Method):
     """
 
     family = "vit"
-    is_replayable = True
     head_choice = HeadChoice
     ignores: ClassVar = {"model.channels", "eval.batch_norm"}
 

@@ -1,14 +1,10 @@
 """GR-LoRA (Lin, Wan and Yang), its efficient variant, and the Single LoRA of its ablation."""
 
-import math
-from collections.abc import Sequence
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from grlora.backbones.low_rank import LowRank, Update, stacked
 from grlora.config import Section, Weight, When, setting
 from grlora.data.stream import Task
 from grlora.methods.base import Learned, Outcome
@@ -33,19 +29,6 @@ class LmsReach(Section):
     )
 
 
-class Draws:
-    """Gives one module after another, in a given order. It counts on the device, so that a step can be replayed."""
-
-    def __init__(self, modules: Sequence[Update], order: np.ndarray, device: torch.device) -> None:
-        self._modules, self._order = stacked(modules), torch.from_numpy(order).to(device)
-        self._step = self._order.new_zeros(1)
-
-    def next(self) -> Update:
-        chosen = self._order[self._step % len(self._order)]
-        self._step += 1
-        return Update({site: LowRank(up[chosen][0], down[chosen][0]) for site, (up, down) in self._modules.items()})
-
-
 class Modular(LoraMethod):
     """Each task keeps a module. Local mismatch suppression (LMS) trains under an old one, as routing may err."""
 
@@ -53,20 +36,18 @@ class Modular(LoraMethod):
 
     def begin_task(self, task: Task) -> None:
         super().begin_task(task)
-        if self.modules and self.config.effective().get("lms.weight"):
-            train, random = self.config.train, task.random(self.config.seed, "lms")
-            steps = train.epochs * math.ceil(len(task.train) / train.batch_size)
-            self.old_modules = Draws(self.modules, random.integers(len(self.modules), size=steps), self.device)
+        self.old_modules = task.random(self.config.seed, "lms")
 
-    def mismatched_features(self, tokens: Tensor, module: Update) -> Tensor:
+    def mismatched_features(self, tokens: Tensor, task: int) -> Tensor:
         """(images, width): the features under an earlier task's module."""
         with torch.no_grad():
-            return self.backbone.features(tokens, self.weights, module)
+            return self.backbone.features(tokens, self.weights, self.modules[task])
 
     def extra_loss(self, tokens: Tensor, features: Tensor, labels: Tensor) -> Tensor | float:
         if not (self.modules and (weight := self.config.of(Lms).weight)):
             return 0.0
-        return weight * self.loss_over_all_classes(self.mismatched_features(tokens, self.old_modules.next()), labels)
+        mismatched = self.mismatched_features(tokens, int(self.old_modules.integers(len(self.modules))))
+        return weight * self.loss_over_all_classes(mismatched, labels)
 
 
 class GrLora(Modular, LoraDrs):
@@ -74,9 +55,9 @@ class GrLora(Modular, LoraDrs):
 
     lms_reach = LmsReach
 
-    def mismatched_features(self, tokens: Tensor, module: Update) -> Tensor:
+    def mismatched_features(self, tokens: Tensor, task: int) -> Tensor:
         """Under W + BA + G_j. LMS must send no gradient into S, which would cost much accuracy."""
-        update = self.lora.shared() + module + self.lora.relaxed().detach()
+        update = self.lora.shared() + self.modules[task] + self.lora.relaxed().detach()
         with torch.set_grad_enabled(self.config.of(LmsReach).trains == "all"):
             return self.backbone.features(tokens, self.weights, update)
 
