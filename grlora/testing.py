@@ -37,7 +37,8 @@ TINY_VIT |= {"train.epochs": 2, "lms.trains": "all", "train.batch_size": 12}
 def tiny_config(settings: Mapping[str, Any]) -> Config:
     """A run of a second or two on three tasks of digits, with these settings."""
     is_vit = resolve("quick", settings).parts["method"].family == "vit"
-    return single_config("quick", settings, DIGITS | (TINY_VIT if is_vit else {}))
+    # The checks allow for rounding in fp32, and bf16's is far larger.
+    return single_config("quick", settings, DIGITS | (TINY_VIT | {"train.precision": "fp32"} if is_vit else {}))
 
 
 def train(config: Config, folder: str | Path, device: torch.device = CPU, tasks: int | None = None) -> dict[str, Any]:

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
+from grlora.runtime.machine import usable_gpus
+
 
 def has_bf16(device: torch.device) -> bool:
     """Whether the device multiplies in bf16 in hardware. Emulating it is far slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
+        return usable_gpus() > 0 and torch.cuda.get_device_capability(device)[0] >= 8
     # The second test fails where ONEDNN_MAX_CPU_ISA switches the instructions off.
     return bool(torch.cpu.get_capabilities().get("avx512_bf16") and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
