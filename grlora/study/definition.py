@@ -19,7 +19,7 @@ from grlora.plan.catalogue import builtin_settings
 from grlora.plan.stored import without_folders
 
 MAX_ROWS = 10_000
-BUILTIN_SEARCHES = ("grid", "random", "tpe", "gp")
+BUILTIN_SEARCHES = ("grid", "random", "tpe")
 SEARCH_ONLY = {"trials", "hours", "heads_per_trial", "confirm"}
 RETUNE_STEPS = 5  # The values that a retuned range gets, unless `trials` says otherwise.
 WORKERS = "workers"  # Not a setting, but a scaling study can vary it.

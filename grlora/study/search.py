@@ -49,7 +49,8 @@ class Search:
         settings = self.definition.catalogue.settings
         self.head_keys = {key for key in self.space if key in settings and settings[key].stage == "head"}
         name, options, seed = self.definition.search, self.definition.search_options, self.definition.seeds[0]
-        self.sampling = None if name in BUILTIN_SEARCHES else Sampling(name, options, seed, self.distributions)
+        is_ours = name in BUILTIN_SEARCHES or (name == "gp" and not options)  # With options, it is Optuna's by name.
+        self.sampling = None if is_ours else Sampling(name, options, seed, self.distributions)
         self.is_exhausted = False
 
     def own(self, rows: list[Row]) -> list[Row]:
@@ -108,7 +109,7 @@ class Search:
 
     def next_trial(self, rows: list[Row]) -> list[Row]:
         """A training that has not been tried, with its head settings on every seed; or none, if none is found."""
-        rows, kind = self.own(rows), self.definition.search
+        rows, kind = self.own(rows), None if self.sampling else self.definition.search
         trials = grouped(rows, "trial")
         number, seeds = min(set(range(1, len(trials) + 2)) - {row.trial for row in rows}), self.definition.seeds
         sampler_seed = (seeds[0] + 7919 * number) % 2**32
