@@ -100,3 +100,8 @@ def test_a_ranges_values_are_round_and_distinct():
     ]
     assert [Range(low=0.99, high=0.999).at(share) for share in (0.25, 0.5)] == [0.99225, 0.9945]
     assert Range(low=2, high=32, log=True).at(0.5) == 8
+
+
+def test_a_rate_that_diverges_in_tuning_does_not_fail_the_study(study):
+    rows = study({"set": SMALL, "retune": {"train.lr": [0.05, 1e12]}, "confirm": {"seeds": [1], "defaults": False}})
+    assert rows["status"].tolist() == ["finished", "failed", "finished"] and rows["train.lr"][2] == 0.05

@@ -110,6 +110,12 @@ class Row:
         return short_hash([{key: value for key, value in self.trained_as.items() if key not in later}, self.version])
 
     @property
+    def has_failed(self) -> bool:
+        """Retuning looks for the rate that is too high, so there a run that diverges has done its job."""
+        is_telling = self.point and self.stage == "search" and "Training diverged" in (self.error or "")
+        return self.status == "failed" and not is_telling
+
+    @property
     def precision(self) -> str | None:
         """What its setting `train.precision` stood for, once it has a result."""
         setting = self.settings.get("train.precision", "fp32")

@@ -167,7 +167,7 @@ def run_study(definition: Definition, output: str, placement: Placement, listene
             record.is_concluded = True
             record.write_tables()
             summary = _conclude(record)
-            failures = sum(row.status == "failed" for row in record.rows)
+            failures = sum(row.has_failed for row in record.rows)
             status = "failed" if failures else "finished"
         finally:
             for row in record.rows:
