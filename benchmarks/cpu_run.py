@@ -4,6 +4,7 @@ import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from releases import parser, python, train_on_one_core
 
@@ -19,9 +20,9 @@ print(1000 * (time.perf_counter() - start) / len(images))
 """
 
 
-def measure(baseline: Path | None, data: Path, seed: int) -> dict[str, float]:
+def measure(baseline: Path | None, data: Path, settings: dict[str, Any]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name:
-        result = train_on_one_core(baseline, "cifar100-mini", {"data.path": data, "seed": seed}, Path(name))
+        result = train_on_one_core(baseline, "cifar100-mini", {"data.path": data} | settings, Path(name))
         arguments = ["-c", PREDICT, next(data.glob("test*.parquet"))]
         predicting = python(baseline, arguments, Path(name), OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     figures = result["seconds"] | {"predict ms": float(predicting), "last": result["metrics"]["last"]}
@@ -32,10 +33,12 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--data", type=Path, required=True, help="CIFAR-100's Parquet files")
     options.add_argument("--jobs", type=int, default=1, help="runs at a time; each needs a core of its own")
+    options.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for both releases")
     given = options.parse_args()
+    changes = dict(each.split("=", 1) for each in given.set)
     with ThreadPoolExecutor(given.jobs) as pool:
         started = {
-            name: [pool.submit(measure, where, given.data.absolute(), seed) for seed in SEEDS]
+            name: [pool.submit(measure, where, given.data.absolute(), changes | {"seed": seed}) for seed in SEEDS]
             for name, where in (("baseline", given.baseline), ("grlora", None))
         }
     before, after = ([each.result() for each in runs] for runs in started.values())

@@ -22,7 +22,7 @@ from grlora.study.search import Search
 from grlora.study.selection import should_prune
 from grlora.testing import TINY_VIT
 
-TABLE, TASKS, MOST_COMPUTE = Path(__file__).with_name("search_table.csv"), 10, 60
+TABLE, TASKS, MOST_COMPUTE = Path(__file__).with_name("search_table.csv"), 4, 60
 CURVE = [f"val_{task}" for task in range(1, TASKS + 1)]
 SPACE = load_definition("joint_search", {}, {}, {}).space
 SEARCHES = ["random", "random+prune", "tpe+prune", "gp", "gp+prune"]
@@ -32,7 +32,7 @@ def write_table(folder: str) -> None:
     study = open_study(folder)
     rows = study.results.query("stage == 'search' and status == 'finished'").set_index("row")
     curves = study.curves.query("name == 'val_accuracy'").pivot(index="row", columns="task", values="value")
-    table = rows[["trial", *SPACE]].join(curves.set_axis(CURVE, axis=1).round(2))
+    table = rows[[*SPACE]].join(curves.set_axis(CURVE, axis=1).round(2))
     table.to_csv(TABLE, index=False, float_format="%.4g")
 
 
@@ -50,7 +50,6 @@ def coordinates(values: dict[str, Any]) -> list[float]:
 
 class Surrogate:
     def __init__(self, table: pd.DataFrame) -> None:
-        table = table.drop_duplicates("trial")  # A training's other heads would leak into its out-of-bag error.
         points, curves = [coordinates(row) for row in table.to_dict("records")], table[CURVE].to_numpy()
         options = {"min_samples_leaf": 2, "bootstrap": True, "oob_score": True, "random_state": 0}
         self.forest = ExtraTreesRegressor(60, **options).fit(points, curves)
@@ -67,7 +66,7 @@ class Surrogate:
 def compute_needed(name: str, seed: int, surrogate: Surrogate) -> float:
     """In whole trainings, until one has finished whose true accuracy is within a point of the best."""
     kind, _, prunes = name.partition("+")
-    settings = TINY_VIT | {"data.tasks": TASKS}  # Nothing is trained, so any stream of ten tasks will do.
+    settings = TINY_VIT | {"data.tasks": TASKS}  # Nothing is trained, so any stream of as many tasks will do.
     definition = load_definition("joint_search", {"search": kind, "seeds": [seed]}, settings, {})
     search, random = Search(RowMaker(definition, load_preset("quick"), {}), ""), np.random.default_rng(seed)
     rows: list[Row] = []
@@ -103,7 +102,7 @@ def main() -> None:
         write_table(given.study)
     surrogate = Surrogate(table := pd.read_csv(TABLE))
     print(
-        f"{table['trial'].nunique()} trainings; best {surrogate.best:.2f}, noise {surrogate.noise[:, -1].std():.2f}, "
+        f"{len(table)} trainings; best {surrogate.best:.2f}, noise {surrogate.noise[:, -1].std():.2f}, "
         f"out-of-bag R² {surrogate.forest.oob_score_:.2f}. A search stops at {MOST_COMPUTE} trainings."
     )
     for name in given.searches:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from grlora.backbones import kernels
 
@@ -43,11 +43,11 @@ def _qkv_bias(block: Any) -> Tensor | None:
     return torch.cat([torch.zeros_like(each.weight[:, 0]) if each.bias is None else each.bias for each in layers])
 
 
-def _apply(x: Tensor, linear: Linear, bias: Tensor | None, gelu: bool = False) -> Tensor:
-    """The update acts on activations, never on the weight. `gelu` is for a layer without one."""
+def _apply(x: Tensor, linear: Linear, bias: Tensor | None) -> Tensor:
+    """The update acts on activations, never on the weight."""
     weight, up, down = linear
     inputs = x.flatten(0, 1).to(weight.dtype)
-    outputs = kernels.linear(inputs, weight, bias if bias is None else bias.to(weight.dtype), gelu)
+    outputs = kernels.linear(inputs, weight, bias if bias is None else bias.to(weight.dtype))
     if up is not None and down is not None:
         if up.ndim == 2:
             outputs = outputs.addmm_(inputs @ down.T, up.T)
@@ -102,22 +102,17 @@ def run_block(
 ) -> Tensor:
     """The block's output for its first `kept` tokens. Sites that `linears` lacks use the block's own layers."""
 
-    def through(site: str, inputs: Tensor, gelu: bool = False) -> Tensor:
+    def through(site: str, inputs: Tensor) -> Tensor:
         if observe is not None:
             observe(site, inputs)
         if site == "qkv":
             return _apply(inputs, linears[site], _qkv_bias(block))
         (layer,) = site_modules(block, site)
-        return _apply(inputs, linears.get(site) or Linear(layer.weight), layer.bias, gelu)
-
-    def through_mlp(mlp: Any, inputs: Tensor) -> Tensor:
-        if type(mlp).__name__ != "Mlp":
-            return mlp(inputs)
-        is_fused = "fc1" not in linears and isinstance(mlp.act, nn.GELU) and mlp.act.approximate == "none"
-        hidden = through("fc1", inputs, gelu=True) if is_fused else mlp.act(through("fc1", inputs))
-        return through("fc2", mlp.norm(hidden))
+        return _apply(inputs, linears.get(site) or Linear(layer.weight), layer.bias)
 
     attended = _attend(block, through("qkv", block.norm1(x)), kept, rope, insertion and insertion.prefix)
     x = (x[:, :kept] if kept else x) + _scaled(block, 1, through("proj", attended))
-    outputs = _scaled(block, 2, through_mlp(block.mlp, block.norm2(x)))
+    mlp, inputs = block.mlp, block.norm2(x)
+    is_gated = type(mlp).__name__ != "Mlp"
+    outputs = _scaled(block, 2, mlp(inputs) if is_gated else through("fc2", mlp.norm(mlp.act(through("fc1", inputs)))))
     return x + outputs + insertion.bottleneck(x).to(x.dtype) if insertion and insertion.bottleneck else x + outputs

@@ -15,18 +15,8 @@ def is_mkl_held_back() -> bool:
     return bool(capabilities.get("avx512_f") and capabilities.get("sse4a"))  # Only AMD has SSE4a.
 
 
-def _suits_onednn(weight: Tensor, bias: Tensor | None) -> bool:
-    if not weight.is_cpu or weight.requires_grad or (bias is not None and bias.requires_grad):
-        return False
-    if weight.dtype == torch.bfloat16:
-        return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return is_mkl_held_back() and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
-
-
-def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
-    """The bias and the activation are applied while each result is still in a register."""
-    activation, algorithm = ("gelu", "none") if gelu else ("none", "")
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, activation, [], algorithm)
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -38,20 +28,16 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (weight,) = ctx.saved_tensors
-        if weight.dtype == torch.bfloat16:  # Here torch chooses oneDNN by itself, and needs no transposed copy.
-            return gradient @ weight, None, None
         return _onednn_linear(gradient, weight.T, None), None, None
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
-    """`F.linear` of (rows, inputs), followed by GELU if asked."""
-    if not _suits_onednn(weight, bias):
-        outputs = F.linear(inputs, weight, bias)
-    elif inputs.requires_grad:
-        outputs = _FrozenLinear.apply(inputs, weight, bias)
-    else:
-        return _onednn_linear(inputs, weight, bias, gelu)
-    return F.gelu(outputs) if gelu else outputs
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` of (rows, inputs). In bf16, torch takes oneDNN by itself."""
+    is_fp32_on_cpu = weight.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    is_frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
+    if is_fp32_on_cpu and is_frozen and is_mkl_held_back() and torch.backends.mkldnn.is_available():
+        return _FrozenLinear.apply(inputs, weight, bias)
+    return F.linear(inputs, weight, bias)
 
 
 class _CpuAttention(torch.autograd.Function):
