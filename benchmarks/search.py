@@ -25,7 +25,7 @@ from grlora.testing import TINY_VIT
 TABLE, TASKS, MOST_COMPUTE = Path(__file__).with_name("search_table.csv"), 4, 60
 CURVE = [f"val_{task}" for task in range(1, TASKS + 1)]
 SPACE = load_definition("joint_search", {}, {}, {}).space
-SEARCHES = ["random", "random+prune", "tpe+prune", "gp", "gp+prune"]
+SEARCHES = ["random", "tpe+prune", "gp", "gp+prune"]
 
 
 def write_table(folder: str) -> None:
@@ -54,7 +54,8 @@ class Surrogate:
         options = {"min_samples_leaf": 2, "bootstrap": True, "oob_score": True, "random_state": 0}
         self.forest = ExtraTreesRegressor(60, **options).fit(points, curves)
         fitted = self.forest.predict(points)
-        self.best = fitted[:, -1].max()
+        # The forest peaks at the very points that it was fitted to, which no search could find again.
+        self.best = self.forest.oob_prediction_[:, -1].max()
         # The errors of collapsed runs are the forest's own, and not the noise that a search meets near the best.
         is_good = np.minimum(curves[:, -1], fitted[:, -1]) > np.median(curves[:, -1])
         self.noise = (curves - fitted)[is_good] - (curves - fitted)[is_good].mean(axis=0)

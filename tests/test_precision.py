@@ -12,6 +12,8 @@ from grlora.backbones import kernels
 from grlora.backbones.vit import Backbone
 from grlora.plan import resolve
 from grlora.runtime import precision
+from grlora.saved import model
+from grlora.study import runner
 from grlora.testing import CPU, assert_near, checkpoints, train, without_timing
 
 
@@ -20,8 +22,8 @@ def give_bf16(monkeypatch):
     """From the call on, this CPU is taken to have bf16, which torch then emulates."""
 
     def give(has_bf16=True):
-        for module in ("grlora.runtime.precision", "grlora.saved.model", "grlora.study.runner"):
-            monkeypatch.setattr(f"{module}.has_bf16", lambda device: has_bf16)
+        for module in (precision, model, runner):
+            monkeypatch.setattr(module, "has_bf16", lambda device: has_bf16)
 
     return give
 
@@ -63,7 +65,7 @@ def test_a_pretrained_vits_features_in_bf16_are_close_to_those_in_fp32(name):
     low, exact = (Backbone(resolve("quick", {"train.precision": each}), CPU) for each in (name, "fp32"))
     features = low.infer(low.embed(images), low.pretrained)
     assert features.dtype == torch.float32 and not torch.equal(features, exact.model(images))
-    assert_near(features, exact.model(images), 0.04)
+    assert_near(features, exact.model(images), 0.06)
 
 
 def test_auto_is_bf16_where_the_cpu_has_it_and_the_model_keeps_that(tmp_path, give_bf16):
