@@ -25,7 +25,7 @@ from grlora.testing import TINY_VIT
 TABLE, TASKS, MOST_COMPUTE = Path(__file__).with_name("search_table.csv"), 4, 60
 CURVE = [f"val_{task}" for task in range(1, TASKS + 1)]
 SPACE = load_definition("joint_search", {}, {}, {}).space
-SEARCHES = ["random", "tpe+prune", "gp", "gp+prune"]
+SEARCHES = ["random", "tpe+prune", "gp+prune"]
 
 
 def write_table(folder: str) -> None:
