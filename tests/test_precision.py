@@ -76,6 +76,7 @@ def test_auto_is_bf16_where_the_cpu_has_it_and_the_model_keeps_that(tmp_path, gi
     assert load(tmp_path).method.backbone.dtype == torch.bfloat16
     give_bf16(False)
     assert load(tmp_path).method.backbone.dtype == torch.float32
+    assert train(tiny(data__classes=4, data__tasks=2), tmp_path) == result  # A finished run still opens.
 
 
 def test_what_began_in_fp32_stays_so_on_a_cpu_with_bf16(tmp_path, give_bf16):

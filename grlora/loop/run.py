@@ -20,7 +20,7 @@ from grlora.methods.base import FittedHead, Outcome
 from grlora.plan import continued_precision, require_alike
 from grlora.runtime import distributed
 from grlora.runtime.precision import on_device, recorded
-from grlora.store.checkpoints import Checkpoints, Saved, pack, unpack
+from grlora.store.checkpoints import Checkpoints, Saved, pack, task_name, unpack
 from grlora.store.folder import Folder
 
 
@@ -116,11 +116,15 @@ def advance(
     return is_new
 
 
-def _precision(config: Config, checkpoints: Checkpoints, device: torch.device, suggested: str | None) -> str:
+def _precision(
+    config: Config, checkpoints: Checkpoints, tasks: int, device: torch.device, suggested: str | None
+) -> str:
     """The one that the run began with; or else the study's; or else the best that every worker has."""
     setting = config.train.precision
     if begun := distributed.from_first(lambda: (saved := checkpoints.load(0, None)) and saved[1]["environment"]):
         suggested = recorded(setting, begun)
+        if distributed.from_first(partial(checkpoints.folder.has, f"{task_name(tasks - 1)}.json")):
+            return suggested  # With nothing left to train, any hardware can read it back.
     offered = set(distributed.gather(on_device(setting, device)))
     return continued_precision(setting, suggested, offered.pop() if len(offered) == 1 else "fp32")
 
@@ -140,10 +144,10 @@ def run(
         precision: What `train.precision` stands for in the study that the training is part of.
         lenders: The folders of trainings with the same first task.
     """
-    config, checkpoints = configs[0], Checkpoints(folder)
+    config, checkpoints, stream = configs[0], Checkpoints(folder), build_stream(configs[0], device)
     if "train.precision" in config.reads:
-        config = config.replace({"train.precision": _precision(config, checkpoints, device, precision)})
-    stream, method = build_stream(config, device), config.parts["method"](config, device)
+        config = config.replace({"train.precision": _precision(config, checkpoints, len(stream), device, precision)})
+    method = config.parts["method"](config, device)
     heads = HeadStage(method, configs, stream, folder)
     trained: list[dict[str, Any]] = []
     for task in stream:
